@@ -1,0 +1,1 @@
+"""The intermediate representation: one node type, its rewrite engine, its spec and its text."""

@@ -1,0 +1,94 @@
+"""The constructors of kernel-level nodes, and which ranges a node depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tinycore.ir.dtype import DType, index, void
+from tinycore.ir.graph import analysis
+from tinycore.ir.ops import Ops, RangeKind
+from tinycore.ir.uop import TRUE, Size, UOp, as_node
+
+NOTHING = UOp(Ops.GROUP)
+
+
+def make_range(size: Size, number: int, kind: RangeKind = RangeKind.LOOP) -> UOp:
+    """Counts from 0 to below `size`, which may depend on outer ranges."""
+    return UOp(Ops.RANGE, index, (as_node(size),), (number, kind))
+
+
+def kind_of(loop: UOp) -> RangeKind:
+    return loop.arg[1]
+
+
+def size_of(loop: UOp) -> Size:
+    size = loop.src[0]
+    return size.arg if size.op is Ops.CONST else size
+
+
+def load(buffer: UOp, position: Size, mask: UOp = TRUE) -> UOp:
+    return UOp(Ops.LOAD, buffer.dtype, (buffer, as_node(position), mask))
+
+
+def store(buffer: UOp, position: Size, value: UOp, mask: UOp = TRUE) -> UOp:
+    return UOp(Ops.STORE, void, (buffer, as_node(position), value, mask))
+
+
+def scratch(dtype: DType, size: int, number: int, inside: Iterable[UOp] = ()) -> UOp:
+    return UOp(Ops.SCRATCH, dtype, tuple(inside), (number, size))
+
+
+def after(buffer: UOp, *earlier: UOp) -> UOp:
+    """`buffer` once the effects in `earlier` are done. A range there pins accesses in its loop."""
+    return UOp(Ops.AFTER, buffer.dtype, (buffer, *earlier)) if earlier else buffer
+
+
+def buffer_of(pointer: UOp) -> UOp:
+    """The PARAM or SCRATCH under any AFTERs."""
+    while pointer.op is Ops.AFTER:
+        pointer = pointer.src[0]
+    return pointer
+
+
+def group(*effects: UOp) -> UOp:
+    members = (effect.src if effect.op is Ops.GROUP else (effect,) for effect in effects)
+    flat = tuple(dict.fromkeys(effect for member in members for effect in member))
+    return flat[0] if len(flat) == 1 else UOp(Ops.GROUP, void, flat)
+
+
+def _real(loops: Iterable[UOp]) -> tuple[UOp, ...]:
+    """An axis of size 1 has the constant 0 where its range would be."""
+    return tuple([loop for loop in loops if loop.op is Ops.RANGE])
+
+
+def end(effect: UOp, *loops: UOp) -> UOp:
+    loops = _real(loops)
+    return UOp(Ops.END, void, (effect, *loops)) if loops else effect
+
+
+def fold(op: Ops, value: UOp, *loops: UOp) -> UOp:
+    loops = _real(loops)
+    return UOp(Ops.FOLD, value.dtype, (value, *loops), op) if loops else value
+
+
+def close_like(closer: UOp, body: UOp, *loops: UOp) -> UOp:
+    """The END or FOLD `closer`, with another body and other ranges."""
+    return end(body, *loops) if closer.op is Ops.END else fold(closer.arg, body, *loops)
+
+
+_NO_RANGES: frozenset[UOp] = frozenset()
+
+
+@analysis()
+def ranges_of(node: UOp) -> frozenset[UOp]:
+    """The ranges that must be open for `node` to be computed."""
+    if node.op is Ops.RESULT:
+        return ranges_of(node.src[1])
+    found = _NO_RANGES
+    for src in node.src:
+        below = ranges_of(src)
+        if not below <= found:
+            found = below if found <= below else found | below
+    if node.op is Ops.RANGE:
+        return found | {node}
+    return found.difference(node.src[1:]) if node.op in (Ops.END, Ops.FOLD) else found

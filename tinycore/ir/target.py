@@ -1,0 +1,55 @@
+"""What the compiler may assume about a machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tinycore.ir.dtype import DType, dtypes
+from tinycore.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Ops
+
+REQUIRED_OPS = ELEMENTWISE - TRANSCENDENTAL - {Ops.FLOORDIV, Ops.MOD, Ops.MULADD}
+"""The elementwise ops that every renderer handles. The core can decompose all others."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block of a contraction's result that is accumulated in registers."""
+
+    dtype: DType
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """A frozen description of a machine. All of it is part of the compile cache's key."""
+
+    arch: str
+    ops: frozenset[Ops] = REQUIRED_OPS
+    """The elementwise ops that the renderer handles."""
+    dtypes: frozenset[DType] = frozenset(
+        {dtypes.bool, *dtypes.ints, dtypes.float32, dtypes.float64}
+    )
+    """The types that it has arithmetic for."""
+    storage_dtypes: frozenset[DType] = frozenset()
+    """Narrow floats that it can only load, store, select, bitcast, and cast to and from float32."""
+    index_bits: int = 64
+    """The cheapest width of a scalar position. 64 bits are used wherever 32 might not be enough."""
+    vector_bytes: int = 0
+    """The width of a vector register; 0 if there is none."""
+    parallelism: int = 1
+    """How many workgroups run at once."""
+    max_grid: tuple[int, ...] | None = None
+    """The largest launch grid, axis by axis. None allows any number of axes of any size."""
+    max_workgroup: int = 1
+    """The most work items in a workgroup."""
+    cache_bytes: tuple[int, ...] = ()
+    """The data caches of one core, from the nearest out."""
+    tiles: tuple[Tile, ...] = ()
+    features: tuple[str, ...] = ()
+    """Anything else that changes the code, in the compiler's own words."""
+
+    def key(self) -> str:
+        """A text that differs whenever two targets do, and is the same in every process."""
+        fields = vars(self).values()
+        return repr([sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in fields])

@@ -1,0 +1,1 @@
+"""Symbolic math: bounds, affine indexes, div and mod, validity masks."""

@@ -1,0 +1,75 @@
+"""Arithmetic on sizes that may be symbolic. Results are canonical, and ints where they can be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from tinycore.ir.graph import substitute, toposort
+from tinycore.ir.ops import Ops
+from tinycore.ir.uop import Size, UOp, alu, const
+from tinycore.symbolic.bounds import highest, lowest
+from tinycore.symbolic.simplify import simplify
+
+
+def canonical(size: Size) -> Size:
+    """Two sizes are known to be equal if their canonical forms are `==`."""
+    if not isinstance(size, UOp):
+        return size
+    size = simplify(size)
+    return size.arg if size.op is Ops.CONST else size
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return canonical(total)
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return canonical((a + b - 1) // b)
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else canonical(alu(Ops.MIN, a, b))
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else canonical(alu(Ops.MAX, a, b))
+
+
+def clamp(x: Size, low: Size, high: Size) -> Size:
+    return maximum(minimum(x, high), low)
+
+
+def always_at_most(a: Size, b: Size) -> bool:
+    """Whether `a <= b` for every value of the variables."""
+    return lowest(canonical(b - a)) >= 0
+
+
+def max_shape(shape: Sequence[Size]) -> tuple[int, ...]:
+    """The shape that a buffer is laid out in, so that its strides are constants."""
+    return tuple([max(highest(size), 0) for size in shape])
+
+
+def capacity(shape: Sequence[Size]) -> int:
+    return math.prod(max_shape(shape))
+
+
+def bindings_in(sizes: Iterable[Size]) -> list[UOp]:
+    """The BIND nodes in `sizes`."""
+    nodes = toposort(size for size in sizes if isinstance(size, UOp))
+    return [node for node in nodes if node.op is Ops.BIND]
+
+
+def evaluate(size: Size, values: Mapping[UOp, int] | None = None) -> int:
+    """The present value of `size`: bound variables have theirs, and `values` gives the others."""
+    if not isinstance(size, UOp):
+        return size
+    known = {bind: bind.src[1] for bind in bindings_in([size])}
+    known.update({variable: const(value) for variable, value in (values or {}).items()})
+    result = canonical(substitute(size, known))
+    if isinstance(result, UOp):
+        raise ValueError(f"{result!r} has no value; give its Variable one with .bind(value)")
+    return result
