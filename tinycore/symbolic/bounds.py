@@ -84,7 +84,8 @@ def _unwrapped(node: UOp) -> Interval | None:
         ends = [_hull(k * lowest, k * highest) for k, (lowest, highest) in zip(node.arg[0], below)]
         return node.arg[1] + sum(x[0] for x in ends), node.arg[1] + sum(x[1] for x in ends)
     if op is Ops.RANGE:
-        return 0, max(high - 1, 0)
+        # A loop that runs at most once is not taken for 0, or its body could leave it.
+        return 0, max(high - 1, int(low != high))
     if op in (Ops.BIND, Ops.BROADCAST, Ops.CAST):
         return low, high
     if op is Ops.RAMP:

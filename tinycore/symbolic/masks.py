@@ -7,6 +7,7 @@ import math
 
 from tinycore.ir.dtype import index
 from tinycore.ir.graph import substitute
+from tinycore.ir.loops import ranges_of
 from tinycore.ir.ops import Ops
 from tinycore.ir.uop import FALSE, TRUE, UOp, Variable, const
 from tinycore.symbolic.affine import affine, build, combine, sort_key
@@ -86,4 +87,7 @@ def narrowed(x: UOp, mask: UOp) -> tuple[UOp, dict[UOp, UOp]]:
         for number, (atom, (low, high)) in enumerate(limits.items())
         if low <= high
     }
-    return substitute(x, stand_ins), {variable: atom for atom, variable in stand_ins.items()}
+    # A range is known by its node, so its size must be left as it is.
+    untouched = {loop: loop for loop in ranges_of(x)}
+    restore = {variable: atom for atom, variable in stand_ins.items()}
+    return substitute(x, untouched | stand_ins), restore
