@@ -1,0 +1,21 @@
+"""A lazy tensor library and compiler whose hardware targets are plugins."""
+
+from tinycore.backend.contract import DeviceError
+from tinycore.ir.dtype import DType, dtypes
+from tinycore.ir.uop import Variable
+from tinycore.options import Context, getenv
+from tinycore.runtime.counters import GlobalCounters
+from tinycore.runtime.selection import Device
+from tinycore.tensor.tensor import Tensor
+
+__all__ = [
+    "Context",
+    "DType",
+    "Device",
+    "DeviceError",
+    "GlobalCounters",
+    "Tensor",
+    "Variable",
+    "dtypes",
+    "getenv",
+]

@@ -443,6 +443,8 @@ def closes_ranges(ctx: Level, x: UOp) -> Fault:
 
 @_loops.rule(_node({Ops.FOLD, Ops.RUNNING, Ops.HORIZONTAL}))
 def folds_with_a_reduction(x: UOp) -> Fault:
+    if x.op is Ops.HORIZONTAL and x.dtype.kind == "b" and x.arg in (Ops.AND, Ops.OR):
+        return None
     return _unless(_is_reduction(x.arg), "the arg is ADD, MUL, MAX or MIN")
 
 

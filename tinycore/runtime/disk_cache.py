@@ -8,7 +8,6 @@ for each block written: appends from many processes add up, so only a full cache
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -138,16 +137,3 @@ def _sweep(home: Path, limit: int) -> int:
             os.unlink(path)
         total -= blocks
     return total
-
-
-@functools.cache
-def source_fingerprint(*folders: Path) -> str:
-    """A hash of the names and contents of the Python files under `folders`, wherever those are."""
-    digest = hashlib.sha256()
-    for number, root in enumerate(folders):
-        files = {path.relative_to(root).as_posix(): path for path in root.rglob("*.py")}
-        for name in sorted(files):
-            if files[name].is_file():  # an editor's lock file is a link to nothing
-                source = files[name].read_bytes()
-                digest.update(f"{number} {name!a} {len(source)}\n".encode() + source)
-    return digest.hexdigest()

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tinycore.ir.graph import substitute, toposort
+from tinycore.ir.graph import toposort
 from tinycore.ir.ops import Ops
-from tinycore.ir.uop import Size, UOp, alu, const
+from tinycore.ir.uop import Size, UOp, alu
 from tinycore.symbolic.bounds import highest, lowest
 from tinycore.symbolic.simplify import simplify
+
+_INTEGER_OPS: dict[Ops, Callable[..., int]] = {
+    Ops.ADD: operator.add,
+    Ops.SUB: operator.sub,
+    Ops.NEG: operator.neg,
+    Ops.MUL: operator.mul,
+    Ops.FLOORDIV: lambda a, b: b and a // b,
+    Ops.MOD: lambda a, b: b and a % b,
+    Ops.MAX: max,
+    Ops.MIN: min,
+}
 
 
 def canonical(size: Size) -> Size:
@@ -67,9 +79,16 @@ def evaluate(size: Size, values: Mapping[UOp, int] | None = None) -> int:
     """The present value of `size`: bound variables have theirs, and `values` gives the others."""
     if not isinstance(size, UOp):
         return size
-    known = {bind: bind.src[1] for bind in bindings_in([size])}
-    known.update({variable: const(value) for variable, value in (values or {}).items()})
-    result = canonical(substitute(size, known))
-    if isinstance(result, UOp):
-        raise ValueError(f"{result!r} has no value; give its Variable one with .bind(value)")
-    return result
+    if size.op is Ops.CONST:
+        return size.arg
+    known = dict(values or {})
+    for node in toposort(size, lambda node: () if node.op is Ops.BIND else node.src):
+        if node.op in (Ops.CONST, Ops.BIND):
+            known[node] = (node.src[1] if node.src else node).arg
+        elif node.op is Ops.AFFINE:
+            known[node] = node.arg[1] + sum([k * known[x] for k, x in zip(node.arg[0], node.src)])
+        elif node.op is not Ops.VARIABLE:
+            known[node] = _INTEGER_OPS[node.op](*[known[src] for src in node.src])
+        elif node not in known:
+            raise ValueError(f"the Variable {node!r} has no value; give it one with .bind(value)")
+    return known[size]

@@ -1,0 +1,60 @@
+"""A thin wrapper of llvmlite, the extra `tinycore[llvm]`: LLVM IR in, an ELF object out."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tinycore.backend.contract import DeviceError
+
+_lock = threading.Lock()  # a target machine is not safe to share
+
+
+@functools.cache
+def _binding() -> Any:
+    try:
+        from llvmlite import binding
+    except (ImportError, OSError) as error:
+        raise DeviceError(f"LLVM cannot be loaded ({error}); install `tinycore[llvm]`") from error
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def llvm_version() -> str:
+    return ".".join(map(str, _binding().llvm_version_info))
+
+
+def host_cpu() -> tuple[str, str, frozenset[str]]:
+    """This machine's architecture, processor and features, by LLVM's names."""
+    llvm = _binding()
+    try:
+        features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    except RuntimeError:
+        features = frozenset()
+    return llvm.get_process_triple().split("-")[0], llvm.get_host_cpu_name(), features
+
+
+@functools.cache
+def _machine(triple: str, cpu: str, features: tuple[str, ...]) -> Any:
+    target = _binding().Target.from_triple(triple)
+    return target.create_target_machine(
+        cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def compile_llvm(
+    source: str, triple: str, cpu: str, features: Sequence[str], assembly: bool = False
+) -> bytes:
+    """Position-independent code. LLVM's optimizer is skipped: the core has done that work."""
+    with _lock, _binding().create_context() as context:
+        machine = _machine(triple, cpu, tuple(features))
+        with _binding().parse_assembly(source, context) as module:
+            module.triple = triple
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            return (
+                machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+            )

@@ -1,0 +1,24 @@
+"""Where each scratch buffer of a kernel lies in a work item's private memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tinycore.codegen.linearize import LinearKernel
+from tinycore.ir.ops import Ops
+
+
+class ScratchLayout(NamedTuple):
+    nbytes: int
+    offsets: dict[int, int]
+    """By the number of the SCRATCH node. Each is a multiple of 64."""
+
+
+def scratch_layout(kernel: LinearKernel) -> ScratchLayout:
+    offsets: dict[int, int] = {}
+    total = 0
+    for node in kernel.instructions():
+        if node.op is Ops.SCRATCH and node.arg[0] not in offsets:
+            offsets[node.arg[0]] = total
+            total += -(-node.arg[1] * node.dtype.itemsize // 64) * 64
+    return ScratchLayout(total, offsets)

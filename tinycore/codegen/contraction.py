@@ -1,0 +1,198 @@
+"""Contractions: sums of products whose ranges sort into batch, rows, columns and depth.
+
+Matmul, convolution, einsum and their gradients are all this one case. `stage` evaluates each
+operand's expression (padding, casts and all) into a packed panel, runs register tiles over the
+panels into a block of sums, and applies the rest of the kernel to the finished block.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tinycore.codegen.nest import LoopNest
+from tinycore.ir.graph import substitute, toposort
+from tinycore.ir.loops import after, end, fold, kind_of, load, ranges_of, scratch, size_of, store
+from tinycore.ir.ops import Ops, RangeKind
+from tinycore.ir.target import Tile
+from tinycore.ir.uop import Size, UOp, as_node, const
+from tinycore.schedule.movement import flatten
+from tinycore.symbolic.bounds import highest, lowest
+from tinycore.symbolic.simplify import simplify
+from tinycore.symbolic.sizes import canonical, ceil_div, clamp, maximum, product
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Within `nest`, `total` sums `left[batch, rows, depth] * right[batch, depth, columns]`."""
+
+    nest: UOp
+    total: UOp
+    left: UOp
+    right: UOp
+    batch: tuple[UOp, ...]
+    rows: tuple[UOp, ...]
+    columns: tuple[UOp, ...]
+    depth: tuple[UOp, ...]
+
+    def transposed(self) -> Contraction:
+        sides = (self.right, self.left, self.batch, self.columns, self.rows)
+        return Contraction(self.nest, self.total, *sides, self.depth)
+
+
+def extent(loops: Sequence[UOp]) -> int:
+    """The most iterations that `loops` have together."""
+    return math.prod(highest(size_of(loop)) for loop in loops)
+
+
+def find_contraction(nest: UOp) -> Contraction | None:
+    """The contraction in an END, if that is its only fold."""
+    if nest.op is not Ops.END or any(kind_of(x) is not RangeKind.LOOP for x in nest.src[1:]):
+        return None
+    folds = [node for node in own_nodes(nest) if node.op is Ops.FOLD]
+    if len(folds) != 1 or folds[0].arg is not Ops.ADD or folds[0].src[0].op is not Ops.MUL:
+        return None
+    (total,) = folds
+    if any(lowest(size_of(loop)) < 1 for loop in total.src[2:]):
+        return None
+    left, right = total.src[0].src
+
+    def only_in(a: UOp, b: UOp) -> tuple[UOp, ...]:
+        return tuple([x for x in nest.src[1:] if x in ranges_of(a) and x not in ranges_of(b)])
+
+    rows, columns = only_in(left, right), only_in(right, left)
+    batch = tuple([x for x in nest.src[1:] if x not in rows + columns])
+    return Contraction(nest, total, left, right, batch, rows, columns, total.src[1:])
+
+
+def own_nodes(root: UOp) -> list[UOp]:
+    """The nodes of one loop nest, without the earlier nests that fill its scratch buffers."""
+    return toposort(root, lambda node: () if node.op is Ops.AFTER else node.src)
+
+
+class Blocks:
+    """Several ranges, taken as one flat axis and cut into blocks of at most `limit` iterations.
+
+    The inner ranges that fit stay whole. The next is cut evenly, and the rest count blocks.
+    """
+
+    def __init__(self, nest: LoopNest, loops: Sequence[UOp], limit: int, multiple: int = 1) -> None:
+        self._nest, self._loops = nest, loops
+        cut = len(loops) - 1
+        while cut > 0 and extent(loops[cut:]) * 2 <= limit:
+            cut -= 1
+        self._cut = cut
+        inner, size = extent(loops[cut + 1 :]), size_of(loops[cut])
+        step = max(limit // inner, 1)
+        if isinstance(size, int) or highest(size) <= step:
+            unit = multiple // math.gcd(multiple, inner)
+            even = -(-highest(size) // -(-highest(size) // step))
+            step = -(-even // unit) * unit if unit <= even else even
+        whole = highest(size) <= step
+        block = nest.new_range(1 if whole else maximum(ceil_div(size, step), 1))
+        self._start = block * step
+        length = size if whole else clamp(size - self._start, 0, step)
+        self._sizes = [length, *(size_of(loop) for loop in loops[cut + 1 :])]
+        self.outer = tuple([x for x in (*loops[:cut], block) if x.op is Ops.RANGE])
+        """The ranges that count blocks."""
+        self.length = product(self._sizes)
+        self.capacity = min(step, highest(size)) * inner
+
+    def sweep(self) -> tuple[list[UOp], dict[UOp, UOp], UOp]:
+        """New ranges over one block, what each old range is in them, and the flat position."""
+        loops = [self._nest.new_range(size) for size in self._sizes]
+        meaning = dict(zip(self._loops[self._cut :], [self._start + loops[0], *loops[1:]]))
+        return loops, meaning, flatten(loops, self._sizes)
+
+
+class Staged(NamedTuple):
+    """What is left to schedule after `stage`."""
+
+    block_loops: tuple[UOp, ...]
+    """Independent of each other, outermost first."""
+    nests: tuple[tuple[UOp, ...], ...]
+    """The ranges of the two packing nests and the epilogue, which are elementwise."""
+    depth: UOp
+    """The loop inside the register tile."""
+
+
+def _round_up(size: Size, multiple: int) -> Size:
+    return canonical(ceil_div(size, multiple) * multiple)
+
+
+def _pitch(elements: int, itemsize: int) -> int:
+    """An odd number of cache lines, so that the rows of a panel spread over all cache sets."""
+    line = 64 // itemsize
+    return (-(-elements // line) | 1) * line
+
+
+class _Panel:
+    """An operand's block in scratch memory, with its side padded to whole tiles by zeros."""
+
+    def __init__(
+        self, nest: LoopNest, operand: UOp, side: Blocks, depth: Blocks, tile: int, by_rows: bool
+    ) -> None:
+        width = highest(_round_up(side.capacity, tile))
+        self._by_rows = by_rows
+        self._pitch = _pitch(depth.capacity if by_rows else width, operand.dtype.itemsize)
+        size = self._pitch * (width if by_rows else depth.capacity)
+        buffer = scratch(operand.dtype, size, nest.number())
+        (across, meaning, at), (down, deeper, k) = side.sweep(), depth.sweep()
+        self.loops = (*across, *down) if by_rows else (*down, *across)
+        value = substitute(operand, meaning | deeper)
+        filled = end(store(buffer, self._position(at, k), value), *self.loops)
+        # Stale bytes could be subnormals, which are slow even in lanes that nobody reads.
+        spare = nest.new_range(clamp(_round_up(side.length, tile) - side.length, 0, tile - 1))
+        k = nest.new_range(depth.length)
+        zero = store(buffer, self._position(side.length + spare, k), const(0, operand.dtype))
+        self._ready = after(buffer, filled, end(zero, *((spare, k) if by_rows else (k, spare))))
+
+    def _position(self, at: UOp, k: UOp) -> UOp:
+        return at * self._pitch + k if self._by_rows else k * self._pitch + at
+
+    def element(self, at: UOp, k: UOp) -> UOp:
+        return load(self._ready, self._position(at, k))
+
+
+def stage(
+    nest: LoopNest, found: Contraction, tile: Tile, limits: tuple[int, int, int], left_by_rows: bool
+) -> Staged:
+    """Block a contraction by at most (rows, columns, depth), pack it and tile it.
+
+    The right panel runs along the columns. The left one runs along the depth if `left_by_rows`,
+    and along the rows otherwise; it packs fastest along the axis that is contiguous in memory.
+    """
+    rows = Blocks(nest, found.rows, limits[0], tile.rows)
+    columns = Blocks(nest, found.columns, limits[1], tile.columns)
+    depth = Blocks(nest, found.depth, limits[2], tile.columns)
+    left = _Panel(nest, found.left, rows, depth, tile.rows, left_by_rows)
+    right = _Panel(nest, found.right, columns, depth, tile.columns, by_rows=False)
+
+    block_loops = (*found.batch, *columns.outer, *rows.outer)
+    dtype = found.total.dtype
+    pitch = _pitch(highest(_round_up(columns.capacity, tile.columns)), dtype.itemsize)
+    sums = scratch(
+        dtype, pitch * highest(_round_up(rows.capacity, tile.rows)), nest.number(), block_loops
+    )
+    tile_column = nest.new_range(ceil_div(columns.length, tile.columns))
+    tile_row = nest.new_range(ceil_div(rows.length, tile.rows))
+    row = nest.new_range(tile.rows, RangeKind.UNROLL)
+    lane = nest.new_range(tile.columns, RangeKind.VECTOR)
+    k = nest.new_range(depth.length)
+    i, j = tile_row * tile.rows + row, tile_column * tile.columns + lane
+    partial = fold(Ops.ADD, left.element(i, k) * right.element(j, k), k)
+    pinned = after(sums, *depth.outer)
+    if depth.outer:
+        started = as_node(sum(depth.outer)) > 0
+        partial += started.where(load(pinned, i * pitch + j), 0)
+    tiles = end(store(pinned, i * pitch + j, partial), tile_column, tile_row, row, lane)
+    summed = after(sums, end(tiles, *depth.outer))
+
+    (row_loops, row_meaning, i), (column_loops, column_meaning, j) = rows.sweep(), columns.sweep()
+    result = {found.total: load(summed, i * pitch + j)}
+    last = (*row_loops, *column_loops)
+    epilogue = end(substitute(found.nest.src[0], result | row_meaning | column_meaning), *last)
+    nest.replace(found.nest, simplify(end(epilogue, *block_loops)))
+    return Staged(block_loops, (left.loops, right.loops, last), k)

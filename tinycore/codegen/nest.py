@@ -1,0 +1,169 @@
+"""The loop transforms. The core offers them; each target's schedule decides which to apply."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tinycore.ir.graph import rebuild, substitute, toposort
+from tinycore.ir.loops import close_like, end, fold, kind_of, make_range, ranges_of, size_of
+from tinycore.ir.ops import LANE_KINDS, LAUNCH_KINDS, Ops, RangeKind
+from tinycore.ir.semantics import identity
+from tinycore.ir.uop import Size, UOp, const
+from tinycore.schedule.reshape_loops import CLOSERS, next_range_number, replace_ranges
+from tinycore.symbolic.bounds import highest
+from tinycore.symbolic.simplify import simplify
+from tinycore.symbolic.sizes import ceil_div, clamp
+
+
+class LoopNest:
+    """A kernel under transformation. No transform changes what the kernel computes.
+
+    A transform returns the ranges that it made. One of a single iteration is the constant 0, which
+    every transform accepts and leaves alone. A range stays usable when a later transform rebuilds
+    it, since it is looked up by its number.
+    """
+
+    def __init__(self, graph: UOp) -> None:
+        self.graph = graph
+        self.peeled: list[int] = []
+        self._numbers = itertools.count(next_range_number(graph))
+
+    def number(self) -> int:
+        """An unused number for a range or a scratch buffer."""
+        return next(self._numbers)
+
+    def new_range(self, size: Size, kind: RangeKind = RangeKind.LOOP) -> UOp:
+        return const(0) if size == 1 else make_range(size, self.number(), kind)
+
+    def current(self, loop: UOp) -> UOp:
+        """The range with the number of `loop`, or the constant 0 if there is none any more."""
+        if loop.op is Ops.RANGE:
+            for node in toposort(self.graph):
+                if node.op is Ops.RANGE and node.arg[0] == loop.arg[0]:
+                    return node
+        return const(0)
+
+    def closer(self, loop: UOp) -> UOp:
+        """The END or FOLD of `loop`."""
+        loop = self.current(loop)
+        return next(x for x in toposort(self.graph) if x.op in CLOSERS and loop in x.src[1:])
+
+    def replace(self, old: UOp, new: UOp) -> None:
+        self.graph = simplify(substitute(self.graph, {old: new}))
+
+    def _mask(self, loop: UOp, valid: UOp) -> None:
+        """Make the iterations of `loop` for which `valid` fails do nothing."""
+
+        def masked(node: UOp, src: tuple[UOp, ...]) -> UOp:
+            if node.op in (Ops.LOAD, Ops.STORE) and loop in ranges_of(node):
+                return node.with_src((*src[:-1], src[-1] & valid))
+            if node.op is Ops.FOLD and loop in node.src[1:]:
+                kept = valid.where(src[0], identity(node.arg, node.dtype))
+                return node.with_src((kept, *src[1:]))
+            return node.with_src(src)
+
+        self.graph = rebuild(self.graph, masked)
+
+    def split(self, loop: UOp, factor: int, kind: RangeKind = RangeKind.LOOP) -> tuple[UOp, UOp]:
+        """Split into (outer, inner), the inner one having `factor` iterations and the given kind.
+
+        The factor need not divide the size. The last inner loop is then shorter or, if it is
+        lanes, masked; `peel` keeps those masks out of the other iterations.
+        """
+        loop = self.current(loop)
+        if loop.op is not Ops.RANGE:
+            return loop, loop
+        if kind_of(loop) is not RangeKind.LOOP:
+            raise ValueError(f"only a plain loop can be split, not a {kind_of(loop)} range")
+        size = size_of(loop)
+        whole = kind not in LANE_KINDS and highest(size) <= factor
+        outer = self.new_range(1 if whole else ceil_div(size, factor))
+        exact = simplify(loop.src[0] % factor) is const(0)
+        if kind in LANE_KINDS:
+            inner = self.new_range(factor, kind)
+            if not exact:
+                self._mask(loop, outer * factor + inner < size)
+        else:
+            length = size if whole else factor if exact else clamp(size - outer * factor, 0, factor)
+            inner = self.new_range(length, kind)
+        self.graph = replace_ranges(self.graph, {loop: (outer * factor + inner, (outer, inner))})
+        return outer, inner
+
+    def vectorize(self, loop: UOp, lanes: int) -> tuple[UOp, UOp]:
+        """Split off the lanes of a vector. In a fold, each lane accumulates on its own."""
+        return self._lanes_outermost_in_fold(*self.split(loop, lanes, RangeKind.VECTOR))
+
+    def upcast(self, loop: UOp, count: int) -> tuple[UOp, UOp]:
+        """Split off `count` copies of the body that share their inner loops.
+
+        For an output this is a register tile. In a fold, each copy has its own accumulator.
+        """
+        return self._lanes_outermost_in_fold(*self.split(loop, count, RangeKind.UNROLL))
+
+    def unroll(self, loop: UOp, count: int) -> tuple[UOp, UOp]:
+        """Split off `count` copies of the body. In a fold they feed one accumulator."""
+        return self.split(loop, count, RangeKind.UNROLL)
+
+    def _lanes_outermost_in_fold(self, outer: UOp, inner: UOp) -> tuple[UOp, UOp]:
+        if self.current(inner).op is Ops.RANGE and (closer := self.closer(inner)).op is Ops.FOLD:
+            first = [x for x in closer.src[1:] if kind_of(x) is RangeKind.VECTOR or x is inner]
+            others = [x for x in closer.src[1:] if x not in first]
+            self.replace(closer, fold(closer.arg, closer.src[0], *first, *others))
+        return outer, inner
+
+    def reorder(self, loops: Sequence[UOp]) -> None:
+        """Put ranges of one END or FOLD in this order, in the places that they held."""
+        loops = [loop for loop in map(self.current, loops) if loop.op is Ops.RANGE]
+        if len(loops) < 2:
+            return
+        closer, wanted = self.closer(loops[0]), iter(loops)
+        if not set(loops) <= set(closer.src[1:]):
+            raise ValueError(f"{loops} are not the ranges of one END or FOLD")
+        ordered = [next(wanted) if loop in loops else loop for loop in closer.src[1:]]
+        for at, loop in enumerate(ordered):
+            if not ranges_of(loop).isdisjoint(ordered[at + 1 :]):
+                raise ValueError(f"the size of {loop} depends on a range that would be inside it")
+        serial = [
+            [x for x in order if kind_of(x) is RangeKind.SERIAL]
+            for order in (ordered, closer.src[1:])
+        ]
+        if serial[0] != serial[1]:
+            raise ValueError("serial ranges must keep their order")
+        self.replace(closer, close_like(closer, closer.src[0], *ordered))
+
+    def distribute(self, loop: UOp, parts: int, kind: RangeKind = RangeKind.GLOBAL) -> UOp:
+        """Cut one of the kernel's outermost loops into at most `parts` runs, one a work item.
+
+        Returns the loop over one run. Launch sizes are constants, so with a symbolic size the runs
+        get shorter, and some may be empty.
+        """
+        loop = self.current(loop)
+        if loop.op is not Ops.RANGE:
+            return loop
+        if self.closer(loop) is not self.graph or kind_of(loop) is not RangeKind.LOOP:
+            raise ValueError("only a plain loop of the kernel's outermost END can be distributed")
+        if len(ranges_of(loop)) > 1:
+            raise ValueError(f"the size of {loop} depends on another range")
+        size = size_of(loop)
+        longest = -(-highest(size) // parts)
+        run = longest if isinstance(size, int) or longest == 1 else ceil_div(size, parts)
+        count = -(-highest(size) // longest) if isinstance(run, int) else parts
+        if count <= 1:
+            return loop
+        item = self.new_range(count, kind)
+        inner = self.new_range(clamp(size - item * run, 0, run))
+        self.graph = replace_ranges(self.graph, {loop: (item * run + inner, (inner,))})
+        self.graph = _with_outermost(self.graph, item)
+        return inner
+
+    def peel(self, loop: UOp) -> None:
+        """Run the iterations of `loop` in which all masks hold in a loop of their own, unmasked."""
+        if loop.op is Ops.RANGE:
+            self.peeled.append(loop.arg[0])
+
+
+def _with_outermost(graph: UOp, item: UOp) -> UOp:
+    body, *loops = graph.src if graph.op is Ops.END else (graph,)
+    launched = [loop for loop in loops if kind_of(loop) in LAUNCH_KINDS]
+    return end(body, *launched, item, *(loop for loop in loops if loop not in launched))

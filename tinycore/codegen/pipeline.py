@@ -1,0 +1,37 @@
+"""The passes from a kernel to what a renderer is given, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tinycore.codegen.carries import make_carries
+from tinycore.codegen.decompose import decompose
+from tinycore.codegen.indexes import choose_index_widths
+from tinycore.codegen.linearize import LinearKernel, linearize
+from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.peel import peel
+from tinycore.codegen.unroll import unroll
+from tinycore.codegen.vectors import vectorize
+from tinycore.ir.spec import Level, verify
+from tinycore.ir.target import Target
+from tinycore.ir.uop import UOp
+from tinycore.options import options
+from tinycore.schedule.kernel import Kernel
+
+
+def _checked(graph: UOp, level: Level, after: str) -> UOp:
+    if options().SPEC:
+        verify(graph, level, after)
+    return graph
+
+
+def lower(kernel: Kernel, target: Target, schedule: Callable[[LoopNest], None]) -> LinearKernel:
+    nest = LoopNest(kernel.graph)
+    schedule(nest)
+    graph = _checked(nest.graph, Level.KERNEL, "the target's schedule")
+    graph = _checked(peel(graph, nest.peeled), Level.KERNEL, "peel")
+    graph = _checked(make_carries(graph), Level.KERNEL, "carries")
+    graph = _checked(unroll(graph), Level.KERNEL, "unroll")
+    graph = _checked(choose_index_widths(vectorize(graph), target), Level.PROGRAM, "vectors")
+    graph = _checked(decompose(graph, target), Level.PROGRAM, "decompose")
+    return linearize(graph, kernel.name, kernel.buffer_count, kernel.variables)

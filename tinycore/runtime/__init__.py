@@ -1,0 +1,1 @@
+"""Devices and their plugins, buffers, compiled programs, and running command lists."""

@@ -1,0 +1,151 @@
+"""Steps that are compiled, laid out in memory, and ready to run on one device again and again."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from tinycore.backend.contract import Command, Copy, Launch, Region, Replays, Slot, TimesLaunches
+from tinycore.ir.dtype import index
+from tinycore.ir.graph import substitute
+from tinycore.ir.text import to_text
+from tinycore.ir.uop import Size, UOp, as_node
+from tinycore.options import options
+from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.counters import GlobalCounters
+from tinycore.runtime.plugins import manager
+from tinycore.runtime.programs import load_kernel
+from tinycore.runtime.selection import open_device
+from tinycore.schedule.commands import Move, Run, Step
+from tinycore.schedule.memory import drop_dead_steps, plan_memory
+from tinycore.symbolic.affine import combine
+from tinycore.symbolic.simplify import simplify
+from tinycore.symbolic.sizes import evaluate
+
+Scalars = Sequence[int | float]
+_on_launch = manager.hook.tinycore_on_launch
+
+
+class CommandList:
+    """Each run is given the buffers of slots 0 to `slot_count - 1`, and the scalars.
+
+    The other slots are `temporaries`, given by their bytes, or `fixed` buffers.
+    """
+
+    def __init__(
+        self,
+        device: str,
+        steps: Sequence[Step],
+        slot_count: int,
+        temporaries: Mapping[int, int],
+        fixed: Mapping[int, Buffer] | None = None,
+    ) -> None:
+        self.device_name = device
+        self._device = open_device(device)
+        self._steps = drop_dead_steps(steps, temporaries)
+        self._memory = plan_memory(self._steps, temporaries)
+        self._arena_slot = slot_count
+        self._fixed_buffers = dict(fixed or {})  # keeps them alive
+        self._fixed = {slot + 1: buffer.region for slot, buffer in self._fixed_buffers.items()}
+        self._commands = [self._command(step) for step in self._steps]
+        self._replay = None
+        if isinstance(self._device, Replays):
+            self._replay = self._device.record(self._commands, self._fixed)
+        runs = [step for step in self._steps if isinstance(step, Run)]
+        self._kernel_count = len(runs)
+        self._variables: dict[UOp, int] = {}
+        distinct = Counter((run.kernel, run.scalars) for run in runs)
+        self._flops, self._traffic = (
+            combine(
+                (self._in_own_scalars(getattr(kernel, what), kernel.variables, scalars), count)
+                for (kernel, scalars), count in distinct.items()
+            )
+            for what in ("flops", "traffic")
+        )
+        self._source_shown = False
+
+    def _in_own_scalars(self, size: Size, variables: Sequence[UOp], scalars: Sequence[int]) -> UOp:
+        renamed = {}
+        for variable, number in zip(variables, scalars):
+            if variable.dtype is index:
+                renamed[variable] = UOp(variable.op, index, (), (f"s{number}", *variable.arg[1:]))
+                self._variables[renamed[variable]] = number
+        return simplify(substitute(as_node(size), renamed))
+
+    def _slot(self, number: int) -> Slot:
+        if number in self._memory.offsets:
+            return Slot(self._arena_slot, self._memory.offsets[number])
+        return Slot(number + (number >= self._arena_slot))
+
+    def _command(self, step: Step) -> Command:
+        slots = tuple(map(self._slot, step.buffers))
+        if isinstance(step, Move):
+            return Copy(slots[0], slots[1], step.nbytes)
+        return Launch(load_kernel(step.kernel, self.device_name).handle, slots, step.scalars)
+
+    def run(self, buffers: Sequence[Buffer], scalars: Scalars = ()) -> None:
+        if not self._commands:
+            return
+        regions = [buffer.region for buffer in buffers]
+        if self._memory.nbytes:
+            arena = Buffer(self.device_name, self._memory.nbytes)
+            regions.append(arena.region)
+        watch = options().DEBUG >= 2 or bool(_on_launch.get_hookimpls())
+        if watch or self._replay is None:
+            self._one_by_one(regions, scalars, watch)
+        else:
+            self._replay(regions, scalars)
+        values = {variable: int(scalars[number]) for variable, number in self._variables.items()}
+        GlobalCounters.kernel_count += self._kernel_count
+        GlobalCounters.global_ops += evaluate(self._flops, values)
+        GlobalCounters.global_mem += evaluate(self._traffic, values)
+
+    def _one_by_one(self, regions: Sequence[Region], scalars: Scalars, watch: bool) -> None:
+        def region(slot: Slot) -> Region:
+            base = self._fixed.get(slot.number) or regions[slot.number]
+            return Region(base.handle, base.offset + slot.offset)
+
+        for step, command in zip(self._steps, self._commands):
+            if isinstance(command, Copy):
+                self._device.copy(
+                    region(command.destination), region(command.source), command.nbytes
+                )
+                continue
+            arguments = list(map(region, command.buffers)), [scalars[i] for i in command.scalars]
+            if watch and isinstance(step, Run):
+                self._report(step, arguments[1], self._timed_launch(command, *arguments))
+            else:
+                self._device.launch(command.loaded, *arguments)
+        self._source_shown |= options().DEBUG >= 3
+
+    def _timed_launch(self, launch: Launch, regions: Sequence[Region], scalars: Scalars) -> float:
+        if isinstance(self._device, TimesLaunches):
+            return self._device.timed_launch(launch.loaded, regions, scalars)
+        self._device.synchronize()
+        started = time.perf_counter()
+        self._device.launch(launch.loaded, regions, scalars)
+        self._device.synchronize()
+        return time.perf_counter() - started
+
+    def _report(self, run: Run, scalars: Scalars, seconds: float) -> None:
+        kernel, debug = run.kernel, options().DEBUG
+        program = load_kernel(kernel, self.device_name).program
+        GlobalCounters.time_sum_s += seconds
+        _on_launch(device=self.device_name, program=program, seconds=seconds)
+        if debug >= 3 and not self._source_shown:
+            print(
+                to_text(kernel.graph), *[program.source] * (debug >= 4), sep="\n", file=sys.stderr
+            )
+        if debug >= 2:
+            values = {
+                x: int(value) for x, value in zip(kernel.variables, scalars) if x.dtype is index
+            }
+            giga = 1e9 * max(seconds, 1e-9)
+            print(
+                f"{self.device_name} {kernel.name:<36} {seconds * 1e6:10.1f} us "
+                f"{evaluate(kernel.flops, values) / giga:8.1f} GFLOPS "
+                f"{evaluate(kernel.traffic, values) / giga:7.1f} GB/s",
+                file=sys.stderr,
+            )

@@ -1,0 +1,21 @@
+"""Running totals of the work done."""
+
+from __future__ import annotations
+
+
+class GlobalCounters:
+    """Totals over all devices and threads. Ops and bytes are estimates from each kernel's loops."""
+
+    kernel_count = 0
+    global_ops = 0
+    global_mem = 0
+    time_sum_s = 0.0
+    """Counted only while kernels are timed, as under DEBUG=2."""
+    mem_used = 0
+    """Bytes in live buffers, mapped files aside. `reset` leaves it alone."""
+
+    @staticmethod
+    def reset() -> None:
+        """Set the totals of work to zero."""
+        GlobalCounters.kernel_count = GlobalCounters.global_ops = GlobalCounters.global_mem = 0
+        GlobalCounters.time_sum_s = 0.0

@@ -1,0 +1,117 @@
+"""`PYTHON`, the reference device. `PYTHON+X` interprets what X's loop schedule makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tinycore.backend.contract import Backend, Compiler, Device, DeviceError, Program, Region
+from tinycore.backend.device_spec import DeviceSpec
+from tinycore.backend.hooks import hookimpl
+from tinycore.codegen.contraction import extent
+from tinycore.codegen.linearize import LinearKernel, linearize
+from tinycore.codegen.nest import LoopNest
+from tinycore.ir.dtype import dtypes
+from tinycore.ir.graph import toposort
+from tinycore.ir.loops import kind_of
+from tinycore.ir.numbers import Array
+from tinycore.ir.ops import ELEMENTWISE, Ops, RangeKind
+from tinycore.ir.target import Target
+from tinycore.ir.text import from_text, to_text
+from tinycore.ir.uop import UOp
+from tinycore.runtime import plugins
+from tinycore.runtime.devices.interpreter import interpret
+
+_MAX_LANES = 4096
+
+
+class ReferenceCompiler(Compiler):
+    """Its programs are the IR's text form."""
+
+    def __init__(self, like: Compiler | None = None) -> None:
+        self._like = like
+        self.target = like.target if like else Target("python", ELEMENTWISE, frozenset(dtypes.all))
+        self.fingerprint = f"reference {like.fingerprint if like else ''}"
+
+    def schedule(self, nest: LoopNest) -> None:
+        """NumPy is fast across work items and lanes, so put as much as possible there."""
+        if self._like is not None:
+            return self._like.schedule(nest)
+        for loop in nest.graph.src[1:] if nest.graph.op is Ops.END else ():
+            if kind_of(loop) is RangeKind.LOOP:
+                nest.distribute(loop, extent([loop]))
+        for total in (node for node in toposort(nest.graph) if node.op is Ops.FOLD):
+            longest = max(total.src[1:], key=lambda loop: extent([loop]))
+            nest.vectorize(longest, min(extent([longest]), _MAX_LANES))
+
+    def render(self, kernel: LinearKernel) -> str:
+        return to_text(UOp(Ops.SINK, src=(kernel.graph, *kernel.variables), arg=()))
+
+    def compile(self, source: str) -> bytes:
+        return source.encode()
+
+
+def _bytes_at(region: Region) -> Array:
+    return region.handle[region.offset :]
+
+
+class PythonDevice(Device):
+    """A handle is a NumPy array of bytes."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+
+    def allocate(self, nbytes: int) -> Array:
+        try:
+            return np.empty(max(nbytes, 1), np.uint8)
+        except ValueError:
+            raise MemoryError(f"cannot allocate {nbytes} bytes") from None
+
+    def free(self, handle: Array, nbytes: int) -> None:
+        """NumPy frees it when it is dropped."""
+
+    def map(self, memory: memoryview) -> Array:
+        return np.frombuffer(memory, np.uint8)
+
+    def copy_in(self, destination: Region, source: memoryview) -> None:
+        _bytes_at(destination)[: source.nbytes] = self.map(source)
+
+    def copy_out(self, destination: memoryview, source: Region) -> None:
+        self.map(destination)[:] = _bytes_at(source)[: destination.nbytes]
+
+    def load(self, program: Program) -> LinearKernel:
+        graph, *variables = from_text(program.binary.decode()).src
+        return linearize(graph, program.name, program.buffer_count, tuple(variables))
+
+    def launch(
+        self, loaded: LinearKernel, buffers: Sequence[Region], scalars: Sequence[int | float]
+    ) -> None:
+        interpret(loaded, list(map(_bytes_at, buffers)), scalars)
+
+
+def refuse_variants(spec: DeviceSpec) -> None:
+    if spec.renderer or spec.arch or spec.interface not in ("", "NULL", "PYTHON"):
+        raise DeviceError(f"{spec}: {spec.name} has no interfaces, renderers or architectures")
+
+
+class PythonBackend(Backend):
+    name = "PYTHON"
+    contract_version = 1
+
+    def probe(self) -> list[str]:
+        return ["the reference interpreter, in NumPy"]
+
+    def compiler(self, spec: DeviceSpec) -> Compiler:
+        if spec.name != self.name:
+            return ReferenceCompiler(plugins.backend(spec.name).compiler(spec))
+        refuse_variants(spec)
+        return ReferenceCompiler()
+
+    def open(self, spec: DeviceSpec) -> Device:
+        return PythonDevice(self.compiler(spec))
+
+
+@hookimpl
+def tinycore_backends() -> list[Backend]:
+    return [PythonBackend()]

@@ -1,0 +1,103 @@
+"""Compiles kernels, once: a program is kept in memory, and on disk for later processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tinycore.backend.contract import Compiler, Program
+from tinycore.backend.fingerprint import source_fingerprint
+from tinycore.backend.scratch import scratch_layout
+from tinycore.codegen.pipeline import lower
+from tinycore.ir.dtype import dtype_named, dtypes, index
+from tinycore.ir.ops import Ops
+from tinycore.ir.text import to_text
+from tinycore.ir.uop import UOp
+from tinycore.lru import LRU
+from tinycore.options import options
+from tinycore.runtime import disk_cache
+from tinycore.runtime.selection import open_device
+from tinycore.schedule.kernel import Kernel
+
+_CORE = Path(__file__).parent.parent
+_LOWERING = [
+    _CORE / folder for folder in ("ir", "symbolic", "schedule", "codegen", "backend", "runtime")
+]
+
+
+class Loaded(NamedTuple):
+    program: Program
+    handle: Any
+
+
+_loaded: LRU[tuple[object, ...], Loaded] = LRU(4096)
+
+
+def compile_kernel(kernel: Kernel, compiler: Compiler) -> Program:
+    """Lower, render and compile, with no cache."""
+    linear = lower(kernel, compiler.target, compiler.schedule)
+    source = compiler.render(linear)
+    used = {node.arg[0]: node.dtype for node in linear.instructions() if node.op is Ops.VARIABLE}
+    scalar_types = [
+        used.get(x.arg[0], dtypes.int64 if x.dtype is index else x.dtype) for x in kernel.variables
+    ]
+
+    def sizes(loops: tuple[UOp, ...]) -> tuple[int, ...]:
+        return tuple([loop.src[0].arg for loop in loops])
+
+    return Program(
+        kernel.name,
+        source,
+        compiler.compile(source),
+        kernel.buffer_count,
+        tuple(scalar_types),
+        sizes(linear.grid),
+        sizes(linear.workgroup),
+        scratch_layout(linear).nbytes,
+    )
+
+
+def _pack(program: Program) -> bytes:
+    fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
+    fields["scalar_types"] = [dtype.name for dtype in program.scalar_types]
+    binary = fields.pop("binary")
+    return json.dumps(fields).encode() + b"\n" + binary
+
+
+def _unpack(payload: bytes) -> Program:
+    header, _, binary = payload.partition(b"\n")
+    fields: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(header).items()
+    }
+    fields["scalar_types"] = tuple(map(dtype_named, fields["scalar_types"]))
+    return Program(binary=binary, **fields)
+
+
+def _cached_program(kernel: Kernel, compiler: Compiler) -> Program:
+    signature = f"{kernel.buffer_count} {[(x.arg, x.dtype) for x in kernel.variables]}"
+    code = f"{source_fingerprint(*_LOWERING)} {compiler.fingerprint}"
+    key = "\n".join([code, compiler.target.key(), signature, to_text(kernel.graph)])
+    if (payload := disk_cache.read(key)) is not None:
+        return _unpack(payload)
+    started = time.perf_counter()
+    program = compile_kernel(kernel, compiler)
+    if options().DEBUG >= 1:
+        print(
+            f"compiled {kernel.name} in {(time.perf_counter() - started) * 1e3:.0f} ms",
+            file=sys.stderr,
+        )
+    disk_cache.write(key, _pack(program))
+    return program
+
+
+def load_kernel(kernel: Kernel, device_name: str) -> Loaded:
+    key = (device_name, kernel.graph, kernel.buffer_count, kernel.variables)
+    if (loaded := _loaded.get(key)) is None:
+        device = open_device(device_name)
+        program = _cached_program(kernel, device.compiler)
+        loaded = _loaded.put(key, Loaded(program, device.load(program)))
+    return loaded

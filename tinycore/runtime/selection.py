@@ -1,0 +1,112 @@
+"""Which device a name means, which is the default, and the open devices."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import sys
+import threading
+
+from tinycore.backend import contract
+from tinycore.backend.contract import DeviceError
+from tinycore.backend.device_spec import DeviceSpec
+from tinycore.options import options
+from tinycore.runtime import plugins
+
+REFERENCE = "PYTHON"
+_opened: dict[str, contract.Device] = {}
+_opening = threading.RLock()
+
+
+def _backend_names() -> list[str]:
+    return list(dict.fromkeys(entry.name for entry in plugins.entries(plugins.BACKENDS)))
+
+
+@functools.cache
+def _best_device() -> str:
+    flagged = [name for name in _backend_names() if os.environ.get(name) == "1"]
+    if len(flagged) > 1:
+        raise DeviceError(f"{'=1 and '.join(flagged)}=1 each name a device; set one, or use DEV")
+    if flagged:
+        return flagged[0]
+    ranked, reasons = [], []
+    for name in _backend_names():
+        try:
+            if (priority := plugins.backend(name).priority) >= 0 and plugins.probe(name):
+                ranked.append((priority, plugins.backend(name).name))
+        except DeviceError as error:
+            reasons.append(f"; {error}")
+    best = max(ranked, default=(0, REFERENCE))[1]
+    if best == REFERENCE:
+        print(
+            "tinycore: using the reference device PYTHON, which is slow. The package tinygrad_cpu "
+            f"is far faster{''.join(reasons)}. Set DEV=PYTHON to hide this note.",
+            file=sys.stderr,
+        )
+    return best
+
+
+@functools.lru_cache(1024)
+def _canonical(text: str | None, default: str) -> str:
+    spec = DeviceSpec.parse(text or default or _best_device())
+    if default and not (spec.interface or spec.renderer or spec.arch or spec.path):
+        chosen = DeviceSpec.parse(default)
+        if chosen.name == spec.name:
+            spec = dataclasses.replace(chosen, index=spec.index)
+    return str(dataclasses.replace(spec, name=plugins.backend(spec.name).name))
+
+
+def canonical_name(device: str | None = None) -> str:
+    """The one spelling of a device. A bare name takes its other parts from a `DEV` that has it."""
+    if device is not None and not isinstance(device, str):
+        raise TypeError(f"a device is named by a string such as 'CPU', not {device!r}")
+    return _canonical(device, options().DEV)
+
+
+def open_device(name: str) -> contract.Device:
+    """The device with this canonical name."""
+    if name not in _opened:
+        with _opening:
+            if name not in _opened:
+                plugins.load_other_plugins()
+                spec = DeviceSpec.parse(name)
+                # NULL+X and PYTHON+X are those devices with X's compiler.
+                stand_in = spec.interface in ("NULL", REFERENCE)
+                _opened[name] = plugins.backend(spec.interface if stand_in else spec.name).open(
+                    spec
+                )
+    return _opened[name]
+
+
+class _Devices:
+    """`Device.DEFAULT` is the default device's name; `Device[name]` is the open device."""
+
+    @property
+    def DEFAULT(self) -> str:
+        return canonical_name()
+
+    @property
+    def default(self) -> contract.Device:
+        return self[self.DEFAULT]
+
+    def canonicalize(self, device: str | None) -> str:
+        """The name under which tensors know `device`."""
+        return canonical_name(device)
+
+    def get_available_devices(self) -> list[str]:
+        """The names of the back ends that find a device."""
+        found = []
+        for name in _backend_names():
+            try:
+                plugins.probe(name)
+            except DeviceError:
+                continue
+            found.append(name)
+        return found
+
+    def __getitem__(self, device: str) -> contract.Device:
+        return open_device(canonical_name(device))
+
+
+Device = _Devices()

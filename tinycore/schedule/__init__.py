@@ -1,0 +1,1 @@
+"""From a graph of tensor ops to an ordered list of kernels. `pipeline.py` lists the passes."""

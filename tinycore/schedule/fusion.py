@@ -1,0 +1,185 @@
+"""Decides which tensor nodes get a buffer. All others are computed inside the kernels that use them.
+
+A walk from the leaves up estimates what each node would cost to recompute. A walk from the results
+down collects how each node is used, and cuts where recomputing would cost more than a buffer.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tinycore.ir.dtype import index
+from tinycore.ir.graph import toposort
+from tinycore.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Ops
+from tinycore.ir.shape import shape_of, tensor_sources
+from tinycore.ir.uop import UOp
+from tinycore.schedule.movement import only_splits_or_merges
+from tinycore.symbolic.sizes import capacity
+
+WRITES = frozenset({Ops.AFTER, Ops.SCATTER})
+_OWN_KERNEL = WRITES | {Ops.SCAN, Ops.RANK}
+_STORED = _OWN_KERNEL | {Ops.PARAM, Ops.CONTIGUOUS}
+
+# In units of one add.
+_OP_COSTS = dict.fromkeys(TRANSCENDENTAL, 16) | {Ops.BITCAST: 0, Ops.DIV: 3, Ops.SQRT: 3}
+_CHEAP = 6  # worth repeating in a second kernel
+_CHEAP_TO_BROADCAST = 12  # worth repeating for each element of an elementwise kernel
+_CHEAP_SCALAR = 64  # worth repeating once in every kernel
+_MAX_KERNEL_NODES = 400  # keeps compile time linear in the size of the graph
+
+
+class _Cost(NamedTuple):
+    """Of computing a node from the nearest buffers."""
+
+    ops: int = 0
+    elements_read: int = 0
+    bytes_read: int = 0
+    follows_reduce: bool = False
+
+
+class _Use(NamedTuple):
+    """One way in which a kernel reaches a node."""
+
+    kernel: UOp
+    path: int  # equal for uses that reach the node at the same position
+    evaluations: int
+    in_reduce: bool = False
+    irregular: bool = False  # masked, repeated, gathered or shuffled: no place for a reduce
+
+
+def stored_as(node: UOp) -> UOp:
+    """The node whose buffer also holds `node`."""
+    while node.op is Ops.CONTIGUOUS or (
+        node.op is Ops.RESHAPE
+        and all(isinstance(size, int) for size in shape_of(node) + shape_of(node.src[0]))
+    ):
+        node = node.src[0]
+    return node
+
+
+def operands(node: UOp) -> Sequence[UOp]:
+    """The tensors that `node` is computed from. A write's view of its base is not among them."""
+    return (node.src[0], node.src[1].src[1]) if node.op is Ops.AFTER else tensor_sources(node)
+
+
+def _size(node: UOp) -> int:
+    return capacity(shape_of(node))
+
+
+def _is_cheap(node: UOp, cost: _Cost) -> bool:
+    if cost.follows_reduce:
+        return False
+    if _size(node) == 1:
+        return cost.ops <= _CHEAP_SCALAR
+    return cost.ops <= _CHEAP and cost.elements_read <= 2.5 * _size(node)
+
+
+def _estimate_costs(order: list[UOp]) -> dict[UOp, _Cost]:
+    consumers = Counter(src for node in order for src in set(operands(node)))
+    costs: dict[UOp, _Cost] = {}
+
+    def as_buffer(node: UOp) -> _Cost:
+        return _Cost(0, _size(node), _size(node) * node.dtype.itemsize, node.op is Ops.REDUCE)
+
+    def seen_from(node: UOp, src: UOp) -> _Cost:
+        repeated = consumers[src] > 1 or node.op in (Ops.EXPAND, Ops.PAD, Ops.SPREAD, Ops.GATHER)
+        if repeated and not _is_cheap(src, costs[src]):
+            return as_buffer(src)._replace(follows_reduce=False)
+        return costs[src]
+
+    for node in order:
+        if node.op in _STORED or node.op is Ops.REDUCE:
+            costs[node] = as_buffer(node)
+            continue
+        below = [seen_from(node, src) for src in set(operands(node))]
+        own = _OP_COSTS.get(node.op, 1) if node.op in ELEMENTWISE else 0
+        share = min(1, _size(node) / max(_size(node.src[0]), 1)) if node.op in MOVEMENT else 1
+        costs[node] = _Cost(
+            own + sum(cost.ops for cost in below),
+            int(share * sum(cost.elements_read for cost in below)),
+            int(share * sum(cost.bytes_read for cost in below)),
+            any(cost.follows_reduce for cost in below),
+        )
+    return costs
+
+
+def _worth_repeating(node: UOp, cost: _Cost, uses: Iterable[_Use]) -> bool:
+    size = _size(node)
+    repeated = [use for use in uses if use.evaluations > 1.5 * size]
+    if not repeated or size == 1:
+        return _is_cheap(node, cost)
+    if any(use.in_reduce for use in repeated):
+        # Widening a weight where it is used saves memory traffic; anything else only adds work.
+        return cost.bytes_read < size * node.dtype.itemsize and cost.ops <= _CHEAP_TO_BROADCAST
+    return cost.ops <= _CHEAP_TO_BROADCAST
+
+
+class _Chooser:
+    def __init__(self, results: Sequence[UOp]) -> None:
+        self.order = toposort(results, operands)
+        self.costs = _estimate_costs(self.order)
+        self.buffers = {stored_as(result) for result in results}
+        self.uses: defaultdict[UOp, dict[_Use, None]] = defaultdict(dict)
+        self.paths: dict[tuple[object, ...], int] = {}
+        self.kernel_nodes: Counter[UOp] = Counter()
+        self.has_reduce: set[UOp] = set()
+
+    def needs_buffer(self, node: UOp, uses: list[_Use]) -> bool:
+        if node.op in MOVEMENT or not operands(node) or node.dtype is index:
+            return False
+        cost, first = self.costs[node], uses[0]
+        if cost.follows_reduce:
+            if len(uses) > 1 or first.in_reduce or first.irregular:
+                return True
+            return node.op is Ops.REDUCE and first.kernel in self.has_reduce
+        if self.kernel_nodes[first.kernel] > _MAX_KERNEL_NODES and not _is_cheap(node, cost):
+            return True
+        if len(uses) <= 2 and sum(use.evaluations for use in uses) <= 1.5 * _size(node):
+            return False
+        return not _worth_repeating(node, cost, uses)
+
+    def use_of_operands(self, node: UOp, use: _Use) -> _Use:
+        if node.op in ELEMENTWISE or node.op in _OWN_KERNEL:
+            return use
+        key = (use.path, node.op, node.arg, node.src[1:], shape_of(node.src[0]))
+        use = use._replace(path=self.paths.setdefault(key, len(self.paths) + 1))
+        if node.op is Ops.REDUCE:
+            self.has_reduce.add(use.kernel)
+            extent = _size(node.src[0]) // max(_size(node), 1)
+            return use._replace(evaluations=use.evaluations * extent, in_reduce=True)
+        if node.op in (Ops.PERMUTE, Ops.SHRINK, Ops.FLIP):
+            return use
+        regular = node.op is Ops.RESHAPE and only_splits_or_merges(node)
+        return use if regular else use._replace(irregular=True)
+
+    def visit(self, node: UOp) -> None:
+        uses = list(self.uses.pop(node, ()))
+        if node.op is Ops.CONTIGUOUS:
+            self.buffers.add(stored_as(node))
+        if node.op in (Ops.CONTIGUOUS, Ops.PARAM) or not (uses or node in self.buffers):
+            return
+        below = operands(node)
+        if node.op in WRITES:
+            self.buffers.add(stored_as(below[0]))
+            below = below[1:]
+        if node in self.buffers or node.op in _OWN_KERNEL or self.needs_buffer(node, uses):
+            self.buffers.add(node)
+            work = node.src[1] if node.op in WRITES else node
+            uses = [_Use(node, 0, _size(work), irregular=node.op in _OWN_KERNEL - {Ops.AFTER})]
+        for use in uses:
+            self.kernel_nodes[use.kernel] += 1
+            if below:
+                passed = self.use_of_operands(node, use)
+                for src in below:
+                    scalar = node.op in ELEMENTWISE and shape_of(src) != shape_of(node)
+                    self.uses[src][passed._replace(irregular=True) if scalar else passed] = None
+
+
+def choose_buffers(results: Sequence[UOp]) -> list[UOp]:
+    """The nodes that each get a kernel and a buffer, sources first."""
+    chooser = _Chooser(results)
+    for node in reversed(chooser.order):
+        chooser.visit(node)
+    return [node for node in chooser.order if node in chooser.buffers and node.op is not Ops.PARAM]

@@ -1,0 +1,59 @@
+"""The passes from a tensor graph to a schedule, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tinycore.ir.spec import Level, verify
+from tinycore.ir.uop import UOp
+from tinycore.options import options
+from tinycore.schedule.commands import Step, renumbered
+from tinycore.schedule.fusion import choose_buffers, stored_as
+from tinycore.schedule.order import order
+from tinycore.schedule.prepare import prepare
+from tinycore.schedule.tasks import make_tasks
+
+
+class Schedule(NamedTuple):
+    steps: list[Step]
+    temporaries: dict[int, int]
+    """The bytes of each slot that the steps need for themselves."""
+    byproducts: list[int | None]
+    """For each further source of the SINK, the temporary that holds it at the end, if any does."""
+
+    def keeping_byproducts(self, first_slot: int) -> Schedule:
+        """With the byproducts as the caller's slots, from `first_slot` on, and the rest after them."""
+        kept = [slot for slot in self.byproducts if slot is not None]
+        new = {
+            slot: first_slot + i for i, slot in enumerate(dict.fromkeys([*kept, *self.temporaries]))
+        }
+        return Schedule(
+            [renumbered(step, lambda slot: new.get(slot, slot)) for step in self.steps],
+            {
+                new[slot]: size
+                for slot, size in self.temporaries.items()
+                if new[slot] >= first_slot + len(kept)
+            },
+            [None if slot is None else new[slot] for slot in self.byproducts],
+        )
+
+
+def make_schedule(sink: UOp, slot_count: int, variables: Sequence[UOp] = ()) -> Schedule:
+    """Schedule a SINK whose arg gives the slot in which each of its first sources must end.
+
+    Slots below `slot_count` are the caller's, and its PARAMs name them. A result that is a chain
+    of writes into a PARAM may have that PARAM's slot. Scalars are numbered as in `variables`.
+    """
+    destinations = sink.arg
+    if options().SPEC:
+        verify(sink, Level.TENSOR, "building the graph")
+    sink = prepare(sink)
+    if options().SPEC:
+        verify(sink, Level.TENSOR, "prepare")
+    stored = [stored_as(node) for node in sink.src]
+    results, wanted = stored[: len(destinations)], stored[len(destinations) :]
+    tasks = list(make_tasks(choose_buffers(results)))
+    scalars = {variable: number for number, variable in enumerate(variables)}
+    steps, sizes, slot_of = order(tasks, results, destinations, slot_count, scalars)
+    return Schedule(steps, sizes, [slot_of.pop(node, None) for node in wanted])

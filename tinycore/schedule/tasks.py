@@ -1,0 +1,124 @@
+"""Takes the nodes that get a buffer; leaves a task for each: a kernel, and the tensors it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+
+from tinycore.ir.dtype import void
+from tinycore.ir.graph import substitute, toposort
+from tinycore.ir.loops import NOTHING, buffer_of
+from tinycore.ir.ops import Ops
+from tinycore.ir.shape import param, shape_of, write
+from tinycore.ir.spec import Level, verify
+from tinycore.ir.uop import UOp
+from tinycore.lru import LRU
+from tinycore.options import options
+from tinycore.schedule.fusion import WRITES, stored_as
+from tinycore.schedule.kernel import Kernel, describe
+from tinycore.schedule.rangeify import rangeify
+from tinycore.schedule.reshape_loops import reshape_loops
+from tinycore.symbolic.bounds import bounds
+from tinycore.symbolic.simplify import simplify
+from tinycore.symbolic.sizes import capacity
+
+_kernels: LRU[UOp, Kernel] = LRU(2048)
+
+
+@dataclass(eq=False)
+class Task:
+    """Makes `output`: from nothing, or by changing the contents of `base`."""
+
+    output: UOp
+    kernel: Kernel | None = None  # None if there is nothing to compute
+    inputs: tuple[UOp, ...] = ()
+    variables: tuple[UOp, ...] = ()
+    base: UOp | None = None
+
+    @property
+    def reads(self) -> set[UOp]:
+        return {*self.inputs} if self.base is None else {*self.inputs, self.base}
+
+
+def nbytes(node: UOp) -> int:
+    return capacity(shape_of(node)) * node.dtype.itemsize
+
+
+def _cut_out(root: UOp, buffers: Container[UOp], slots: dict[UOp, int]) -> UOp:
+    """The graph from `root` to the nearest buffers, which become PARAMs and are added to `slots`."""
+
+    def is_buffer(node: UOp) -> bool:
+        return node.op in (Ops.PARAM, Ops.CONTIGUOUS) or node in buffers
+
+    def cut(node: UOp) -> UOp:
+        edge = toposort(node, lambda below: () if is_buffer(below) else below.src)
+        return substitute(node, {x: as_param(x) for x in edge if is_buffer(x)})
+
+    def as_param(node: UOp) -> UOp:
+        slot = slots.setdefault(stored_as(node), max(slots.values(), default=0) + 1)
+        return param(slot, node.dtype, shape_of(node))
+
+    if root.op not in WRITES:
+        return root.with_src(tuple(map(cut, root.src)))
+    base = param(0, root.dtype, shape_of(root))
+    if root.op is Ops.SCATTER:
+        return root.with_src((base, *map(cut, root.src[1:])))
+    view, value = root.src[1].src
+    return write(base, substitute(view, {root.src[0]: base}), cut(value))
+
+
+def _kernel_for(graph: UOp, buffer_count: int) -> tuple[Kernel, tuple[UOp, ...]]:
+    """The kernel, with its variables named by position so that layers share it, and those."""
+    variables = tuple([node for node in toposort(graph) if node.op is Ops.VARIABLE])
+    own = [UOp(x.op, x.dtype, (), (f"v{i}", *x.arg[1:])) for i, x in enumerate(variables)]
+    graph = substitute(graph, dict(zip(variables, own))) if variables else graph
+    key = UOp(Ops.SINK, void, (graph,), (buffer_count,))
+    if (kernel := _kernels.get(key)) is None:
+        loops = reshape_loops(rangeify(graph))
+        if options().SPEC:
+            verify(loops, Level.KERNEL, "rangeify")
+        kernel = _kernels.put(key, describe(loops, buffer_count, tuple(own)))
+    return kernel, variables
+
+
+def _reads_what_it_overwrites(kernel: Kernel) -> bool:
+    """Whether one iteration may load an element of the result that another stores."""
+    accesses = [
+        node
+        for node in toposort(kernel.graph)
+        if node.op in (Ops.LOAD, Ops.STORE) and buffer_of(node.src[0]).arg[0] == 0
+    ]
+    for stored in (node.src[1] for node in accesses if node.op is Ops.STORE):
+        for loaded in (node.src[1] for node in accesses if node.op is Ops.LOAD):
+            (low, high), (least, most) = bounds(simplify(stored)), bounds(simplify(loaded))
+            if loaded is not stored and low <= most and least <= high:
+                return True
+    return False
+
+
+def _task(root: UOp, buffers: Container[UOp]) -> Task:
+    base = stored_as(root.src[0]) if root.op in WRITES else None
+    if nbytes(root) == 0:
+        return Task(root, base=base)
+    # A scatter that reads its base gets it as a second buffer, which `order` then has to copy.
+    slots = {base: 0} if base is not None and root.op is Ops.AFTER else {}
+    graph = _cut_out(root, buffers, slots)
+    inputs = tuple([node for node, slot in slots.items() if slot])
+    kernel, variables = _kernel_for(graph, 1 + len(inputs))
+    return Task(root, None if kernel.graph is NOTHING else kernel, inputs, variables, base)
+
+
+def make_tasks(nodes: Sequence[UOp]) -> Iterator[Task]:
+    buffers = set(nodes)
+    for node in nodes:
+        task = _task(node, buffers)
+        if node.op is Ops.AFTER and task.kernel and _reads_what_it_overwrites(task.kernel):
+            # Compute the whole value first. The wrapper is a node that no other task reads.
+            view, value = node.src[1].src
+            staged = UOp(Ops.FLIP, value.dtype, (value,), ())
+            if staged not in buffers:
+                buffers.add(staged)
+                yield _task(staged, buffers)
+            task = _task(write(node.src[0], view, staged), buffers)
+            task.output = node
+        yield task

@@ -1,0 +1,172 @@
+"""Tensors from Python and NumPy data, and back."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Self
+
+import numpy as np
+
+from tinycore.ir.dtype import DType, Scalar, dtype_named, dtypes, index
+from tinycore.ir.numbers import Array, convert, decode, encode, storage_type
+from tinycore.ir.ops import Ops
+from tinycore.ir.shape import Shape
+from tinycore.ir.uop import UOp, as_node, const
+from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.selection import canonical_name
+from tinycore.symbolic.sizes import canonical, evaluate, max_shape
+from tinycore.tensor.realize import materialized, realize
+from tinycore.tensor.storage import Storage
+from tinycore.tensor.trace import JitError, recorder
+from tinycore.tensor.value import Value
+
+DTypeLike = DType | str
+
+
+def to_dtype(dtype: DTypeLike) -> DType:
+    found = dtype_named(dtype.lower()) if isinstance(dtype, str) else dtype
+    if not isinstance(found, DType) or found not in dtypes.all:
+        raise TypeError(f"{dtype!r} is not a tensor dtype; use one such as dtypes.float32")
+    return found
+
+
+def _dtype_of(array: Array) -> DType:
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"a tensor cannot hold data of the NumPy type {array.dtype}")
+    return dtype_named(array.dtype.name)
+
+
+def _from_sequence(data: Any, dtype: DType | None) -> tuple[Array, DType]:
+    array = np.array(data)
+    if dtype is dtypes.uint64 and array.dtype.kind == "f" and array.size and array.min() >= 0:
+        array = np.array(data, np.uint64)  # NumPy takes a mix of small and huge ints for floats
+    _dtype_of(array)
+    if dtype is None:
+        dtype = {"b": dtypes.bool, "f": dtypes.default_float}.get(
+            array.dtype.kind, dtypes.default_int
+        )
+        if (
+            dtype.kind == "i"
+            and array.size
+            and not dtype.min <= array.min() <= array.max() <= dtype.max
+        ):
+            dtype = _dtype_of(array)
+    return array, dtype
+
+
+def value_from_buffer(buffer: Buffer, shape: Shape, dtype: DType) -> Value:
+    value = Value(shape, dtype, buffer.device, buffer=buffer)
+    # In a capture the buffer is a constant of every replay, which a write must not reach.
+    return Value.of(value.node, buffer.device) if recorder() is not None else value
+
+
+def _upload(array: Array, dtype: DType, device: str) -> Value:
+    stored = np.ascontiguousarray(encode(convert(array, dtype), dtype))
+    buffer = Buffer.holding(device, stored.reshape(-1).view(np.uint8).data)
+    return value_from_buffer(buffer, array.shape, dtype)
+
+
+class HostData(Storage):
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        """Copy a number, nested lists, bytes, an array, a tensor, or a bound Variable's value."""
+        wanted = None if dtype is None else to_dtype(dtype)
+        name = canonical_name(device)
+        if isinstance(data, Storage):
+            value = Value.of(UOp(Ops.DETACH, data.dtype, (data.uop,)), data.device)
+            if wanted not in (None, data.dtype):
+                value = Value.of(value.node.cast(wanted or data.dtype), data.device)
+            if device is not None and name != data.device:
+                value = Value.of(UOp(Ops.COPY, value.dtype, (value.node,), name), name)
+        elif isinstance(data, UOp) and data.dtype is index:
+            value = Value.of(as_node(canonical(data)).cast(wanted or dtypes.default_int), name)
+        elif isinstance(data, bool | int | float) and not isinstance(data, np.generic):
+            value = Value.of(const(data, wanted or _from_sequence(data, None)[1]), name)
+        elif isinstance(data, bytes | bytearray):
+            kind = wanted or dtypes.uint8
+            if len(data) % kind.itemsize:
+                raise ValueError(f"{len(data)} bytes are not a whole number of {kind}")
+            buffer = Buffer.holding(name, memoryview(data))
+            value = value_from_buffer(buffer, (len(data) // kind.itemsize,), kind)
+        elif isinstance(data, list | tuple | range):
+            value = _upload(*_from_sequence(data, wanted), name)
+        elif hasattr(data, "__array__") or isinstance(data, memoryview):
+            array = np.asarray(data)
+            own = _dtype_of(array)
+            value = _upload(array, wanted or own, name)
+        else:
+            hint = "; to read a file, see nn.state" if isinstance(data, str | os.PathLike) else ""
+            raise TypeError(f"cannot make a tensor from a {type(data).__name__}{hint}")
+        self._start(value)
+        if requires_grad is not None:
+            self.requires_grad = requires_grad
+
+    def _stored(self) -> Array:
+        """A copy of the elements, as the type that has their bytes."""
+        if recorder() is not None:
+            raise JitError(
+                "a tensor's value was read while TinyJit was capturing, and replays could not "
+                "repeat that; return the tensor from the jitted function and read it outside"
+            )
+        realize([value := materialized(self._value)])
+        assert value.buffer is not None
+        stored = np.empty(max_shape(self._shape), storage_type(self._dtype))
+        value.buffer.read_into(stored.reshape(-1).view(np.uint8).data)
+        if stored.shape == self._shape:
+            return stored
+        return stored[tuple([slice(evaluate(size)) for size in self._shape])].copy()
+
+    def numpy(self) -> Array:
+        """A copy as a NumPy array. bfloat16 and fp8, which NumPy lacks, come as float32."""
+        return decode(self._stored(), self._dtype)
+
+    def tolist(self) -> Any:
+        """The elements as nested lists, or the number if there are no axes."""
+        return self.numpy().tolist()
+
+    def item(self) -> Scalar:
+        """The only element, as a Python number."""
+        if any(evaluate(size) != 1 for size in self._shape):
+            raise ValueError(
+                f"only a tensor of one element is a number; the shape is {self._shape}"
+            )
+        return self.numpy().item()
+
+    def to(self, device: str | None) -> Self:
+        """This tensor if it is on `device`, and otherwise a copy there."""
+        name = canonical_name(device)
+        if name == self._device:
+            return self
+        source = self._derive(self.uop) if self._parent is not None else self
+        value = Value.of(UOp(Ops.COPY, self._dtype, (source.uop,), name), name)
+        value.tracked = source._value.tracked
+        return self._holding(value)
+
+    def contiguous(self) -> Self:
+        """A tensor that gets a buffer of its own: this one, or a copy if it is a view."""
+        if self._parent is not None:
+            return self._derive(UOp(Ops.CONTIGUOUS, self._dtype, (self.uop,)))
+        value = self._value
+        if (
+            value.buffer is None
+            and value.definition is not None
+            and value.definition.op not in (Ops.CONTIGUOUS, Ops.COPY)
+        ):
+            value.definition = UOp(Ops.CONTIGUOUS, self._dtype, (value.definition,))
+        return self
+
+    def clone(self, device: str | None = None) -> Self:
+        """A copy that aliases nothing. Gradients pass through it."""
+        copy = self._derive(self.uop)
+        return copy if device is None else copy.to(device)
+
+    def detach(self) -> Self:
+        """A copy with no history."""
+        return self._derive(UOp(Ops.DETACH, self._dtype, (self.uop,)))

@@ -1,0 +1,183 @@
+"""The schedule cache. Graphs of one structure share a plan, whatever tensors they are made of.
+
+Constants and slice offsets are literals. One that keeps changing between graphs of one structure
+becomes a kernel argument, so a new learning rate or batch offset compiles nothing.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tinycore.ir.dtype import DType, dtypes, index
+from tinycore.ir.ops import Ops
+from tinycore.ir.shape import shape_of, sized, sizes_of
+from tinycore.ir.uop import UOp
+from tinycore.lru import LRU
+from tinycore.runtime.command_list import CommandList
+from tinycore.schedule.pipeline import Schedule, make_schedule
+from tinycore.symbolic.bounds import highest
+from tinycore.tensor.trace import ScalarSource
+from tinycore.tensor.value import Value
+
+Entry = tuple[Ops, DType, tuple[int, ...], Any]
+"""A node whose sources are the numbers of earlier entries."""
+
+_ARGUMENT_TYPES = frozenset({dtypes.int32, dtypes.int64, dtypes.float32, dtypes.float64})
+_COMPILES_BEFORE_GENERALIZING = 2
+_double = struct.Struct("d")
+
+
+class FlatGraph:
+    """A graph of Values as a list of entries, with its buffers, variables and literals set apart."""
+
+    def __init__(self, nodes: Sequence[UOp]) -> None:
+        """`nodes` come sources first, and go no deeper than the Values that have a buffer."""
+        self.entries: list[Entry] = []
+        self.inputs: list[Value] = []
+        self.bindings: list[UOp] = []
+        self.literals: list[int | bytes] = []  # a float is kept as its bytes, for NaN and -0.0
+        self.number: dict[UOp, int] = {}
+        number, known = self.number, dict[Entry, int]()
+        for node in nodes:
+            op, arg = node.op, node.arg
+            if op is Ops.DETACH or (op is Ops.VALUE and arg.buffer is None):
+                number[node] = number[node.src[0] if node.src else arg.definition]
+                continue
+            if op is Ops.VALUE:
+                sizes = tuple([number[size] for size in arg.shape if isinstance(size, UOp)])
+                dims = [size if isinstance(size, int) else None for size in arg.shape]
+                entry = (Ops.PARAM, node.dtype, sizes, (len(self.inputs), *dims))
+                self.inputs.append(arg)
+            elif op is Ops.BIND:
+                entry = (Ops.VARIABLE, index, (), (f"s{len(self.bindings)}", *node.src[0].arg[1:]))
+                self.bindings.append(node)
+            elif op is Ops.VARIABLE:
+                raise ValueError(
+                    f"the Variable {arg[0]!r} has no value; give it one with .bind(value)"
+                )
+            else:
+                arg = _double.pack(arg) if type(arg) is float else arg
+                entry = (op, node.dtype, tuple([number[src] for src in node.src]), arg)
+            number[node] = known.setdefault(entry, len(self.entries))
+            if number[node] == len(self.entries):
+                self.entries.append(self._without_literals(entry))
+
+    def _without_literals(self, entry: Entry) -> Entry:
+        op, dtype, src, arg = entry
+        if op is Ops.CONST and dtype in _ARGUMENT_TYPES:
+            self.literals.append(arg)
+            return op, dtype, src, ...
+        if op is Ops.SHRINK:
+            self.literals += [start for start in arg[::2] if start is not None]
+            return (
+                op,
+                dtype,
+                src,
+                tuple([x if i % 2 or x is None else ... for i, x in enumerate(arg)]),
+            )
+        return entry
+
+
+def _number(literal: int | bytes) -> int | float:
+    return _double.unpack(literal)[0] if isinstance(literal, bytes) else literal
+
+
+def _build(flat: FlatGraph, varying: Sequence[int]) -> tuple[list[UOp], list[UOp]]:
+    """The node of each entry, and the variables: first the bound ones, then the varying literals."""
+    nodes: list[UOp] = []
+    bound: list[UOp] = []
+    lifted: list[UOp] = []
+    literals = enumerate(flat.literals)
+
+    def take(dtype: DType, most: int | None = None) -> Any:
+        position, literal = next(literals)
+        if position not in varying:
+            return _number(literal)
+        name = f"s{len(flat.bindings) + len(lifted)}"
+        lifted.append(UOp(Ops.VARIABLE, dtype, (), (name, None if most is None else 0, most)))
+        return lifted[-1]
+
+    for op, dtype, numbers, arg in flat.entries:
+        src = tuple([nodes[number] for number in numbers])
+        if op is Ops.CONST:
+            value = take(dtype) if arg is ... else _number(arg)
+            node = value if isinstance(value, UOp) else UOp(op, dtype, src, value)
+        elif op is Ops.SHRINK:
+            sizes = list(sizes_of(UOp(op, dtype, src, arg)))
+            for axis, size in enumerate(shape_of(src[0])):
+                if arg[2 * axis] is ...:
+                    length = sizes[2 * axis + 1]
+                    sizes[2 * axis] = take(
+                        index, highest(size) - (length if isinstance(length, int) else 0)
+                    )
+            node = sized(op, dtype, src[:1], sizes)
+        else:
+            node = UOp(op, dtype, src, arg)
+        bound += [node] * (op is Ops.VARIABLE)
+        nodes.append(node)
+    return nodes, bound + lifted
+
+
+class Plan(NamedTuple):
+    sink: UOp
+    variables: list[UOp]
+    schedule: Schedule
+    """Its byproducts have the slots that follow the results', in order."""
+    kept: list[int]
+    """Which of the wanted intermediates the schedule gives."""
+    commands: CommandList
+
+
+@dataclass
+class _Family:
+    """The plans for graphs that differ only in their literals."""
+
+    first: list[int | bytes]
+    compiles: int = 0
+    varying: dict[int, None] = field(default_factory=dict)
+    plans: LRU[tuple[int | bytes | None, ...], Plan] = field(default_factory=lambda: LRU(8))
+
+    def key(self, literals: list[int | bytes]) -> tuple[int | bytes | None, ...]:
+        return tuple([None if i in self.varying else x for i, x in enumerate(literals)])
+
+
+_families: LRU[tuple[object, ...], _Family] = LRU(512)
+
+
+def _make_plan(
+    device: str,
+    flat: FlatGraph,
+    varying: Sequence[int],
+    roots: Sequence[int],
+    destinations: tuple[int, ...],
+) -> Plan:
+    nodes, variables = _build(flat, varying)
+    sink = UOp(Ops.SINK, src=tuple([nodes[number] for number in roots]), arg=destinations)
+    slot_count = max(len(flat.inputs), max(destinations) + 1)
+    schedule = make_schedule(sink, slot_count, variables).keeping_byproducts(slot_count)
+    kept = [i for i, slot in enumerate(schedule.byproducts) if slot is not None]
+    commands = CommandList(device, schedule.steps, slot_count + len(kept), schedule.temporaries)
+    return Plan(sink, variables, schedule, kept, commands)
+
+
+def plan_for(
+    device: str, flat: FlatGraph, roots: Sequence[int], destinations: tuple[int, ...]
+) -> tuple[Plan, list[ScalarSource]]:
+    """The plan, and its scalars. `roots` are the entries of the results, then of wanted others."""
+    structure = (device, tuple(flat.entries), tuple(roots), destinations)
+    family = _families.get(structure) or _families.put(structure, _Family(flat.literals))
+    if (plan := family.plans.get(tuple(flat.literals))) is not None:
+        return plan, [*flat.bindings]
+    if family.compiles >= _COMPILES_BEFORE_GENERALIZING:
+        changed = (
+            i for i, pair in enumerate(zip(family.first, flat.literals)) if pair[0] != pair[1]
+        )
+        family.varying = dict.fromkeys(sorted({*family.varying, *changed}))
+    varying, key = family.varying, family.key(flat.literals)
+    if (plan := family.plans.get(key)) is None:
+        plan = family.plans.put(key, _make_plan(device, flat, list(varying), roots, destinations))
+        family.compiles += 1
+    return plan, [*flat.bindings, *(_number(flat.literals[i]) for i in varying)]

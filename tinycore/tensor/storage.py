@@ -1,0 +1,283 @@
+"""What a Tensor is under its operations: contents that change by version, and views of them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from tinycore.ir.dtype import DType
+from tinycore.ir.ops import Ops
+from tinycore.ir.shape import Shape, shape_of, write
+from tinycore.ir.uop import UOp
+from tinycore.options import options
+from tinycore.runtime.buffer import Buffer
+from tinycore.tensor.realize import realize
+from tinycore.tensor.trace import active_trace
+from tinycore.tensor.value import Value
+
+
+class ViewStep(NamedTuple):
+    """A movement op without its source."""
+
+    op: Ops
+    sizes: tuple[UOp, ...]
+    arg: Any
+
+
+def apply_steps(node: UOp, steps: Sequence[ViewStep]) -> UOp:
+    for op, sizes, arg in steps:
+        node = UOp(op, node.dtype, (node, *sizes), arg)
+    return node
+
+
+class Storage:
+    """A base tensor has a Value of its own. A view derives one from its parent's when asked."""
+
+    __slots__ = (
+        "__weakref__",
+        "_base",
+        "_device",
+        "_dtype",
+        "_grad",
+        "_is_argument",
+        "_node",
+        "_parent",
+        "_requires_grad",
+        "_shape",
+        "_steps",
+        "_views",
+    )
+    _node: UOp | None  # None in a view whose base was written since it was last read
+    _parent: Self | None
+    _base: Self | None
+    _steps: tuple[ViewStep, ...]
+    _views: weakref.WeakValueDictionary[int, Self] | None  # on a base: all its live views
+    _is_argument: bool  # a view through which a jitted function got its base
+    _grad: Self | None
+    _requires_grad: bool | None
+
+    # Making tensors.
+
+    def _start(self, value: Value) -> Self:
+        self._parent = self._base = self._views = self._grad = self._requires_grad = None
+        self._steps, self._is_argument = (), False
+        self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
+        value.owner = weakref.ref(self)
+        self._node = value.node
+        if not value.is_view and (trace := active_trace.get()) is not None:
+            trace.born[id(self)] = self
+        return self
+
+    @classmethod
+    def _holding(cls, value: Value) -> Self:
+        return cls.__new__(cls)._start(value)
+
+    @classmethod
+    def _constant(cls, node: UOp, device: str) -> Self:
+        """A new tensor from a graph that reads no tensor."""
+        return cls._holding(Value.of(node, device))
+
+    def _result(self, node: UOp, others: Sequence[Storage]) -> Value:
+        tracked = self._value.tracked
+        for other in others:
+            if other._device != self._device:
+                raise RuntimeError(
+                    f"the tensors are on different devices, {self._device} and {other._device}; "
+                    "move one with .to(device)"
+                )
+            tracked = tracked or other._value.tracked
+        if tracked and options().NO_GRAD:
+            node, tracked = UOp(Ops.DETACH, node.dtype, (node,)), False
+        value = Value(shape_of(node), node.dtype, self._device, node)
+        value.tracked = tracked and node.dtype.kind == "f" and node.op is not Ops.DETACH
+        return value
+
+    def _derive(self, node: UOp, *others: Storage) -> Self:
+        """A new tensor, aliasing nothing, from a graph over the `uop` of this one and `others`."""
+        return self._holding(self._result(node, others))
+
+    def _view(self, node: UOp) -> Self:
+        """A tensor that aliases this one, from a chain of movement ops on its `uop`."""
+        steps, source = [], self.uop
+        while node is not source:
+            steps.append(ViewStep(node.op, node.src[1:], node.arg))
+            node = node.src[0]
+        return self._view_by(tuple(steps[::-1]))
+
+    def _view_by(self, steps: tuple[ViewStep, ...]) -> Self:
+        view = self._holding(self._view_value(steps))
+        base = self._root
+        view._parent, view._base, view._steps, view._is_argument = (
+            self,
+            base,
+            steps,
+            self._is_argument,
+        )
+        if base._views is None:
+            base._views = weakref.WeakValueDictionary()
+        base._views[id(view)] = view
+        return view
+
+    def _view_value(self, steps: Sequence[ViewStep]) -> Value:
+        assert self._node is not None
+        value = Value.of(apply_steps(self._node, steps), self._device)
+        value.is_view, value.tracked = True, self._node.arg.tracked
+        return value
+
+    # Reading.
+
+    @property
+    def uop(self) -> UOp:
+        """The node that stands for the present contents."""
+        if (trace := active_trace.get()) is not None and not self._is_argument:
+            if id(self._root) in trace.watched:
+                trace.watched[id(self._root)] = True
+        return self._node if self._node is not None else self._refresh()
+
+    def _refresh(self) -> UOp:
+        stale, tensor = [], self
+        while tensor._node is None and tensor._parent is not None:
+            stale.append(tensor)
+            tensor = tensor._parent
+        for view in reversed(stale):
+            view._adopt(tensor._view_value(view._steps))
+            tensor = view
+        assert self._node is not None
+        return self._node
+
+    @property
+    def _value(self) -> Value:
+        return (self._node if self._node is not None else self._refresh()).arg
+
+    @property
+    def _root(self) -> Self:
+        return self if self._base is None else self._base
+
+    @property
+    def _steps_from_root(self) -> tuple[ViewStep, ...]:
+        chain, tensor = [], self
+        while tensor._parent is not None:
+            chain.append(tensor._steps)
+            tensor = tensor._parent
+        return tuple([step for steps in reversed(chain) for step in steps])
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis: an int, or an expression of bound Variables."""
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._dtype
+
+    @property
+    def device(self) -> str:
+        """The name of the device that computes and holds it."""
+        return self._device
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._shape)
+
+    def realize(self, *others: Storage, do_update_stats: bool = True) -> Self:
+        """Compute this tensor and `others` now, together. For a view, that is its base."""
+        for tensor in (self, *others):
+            tensor.uop  # noqa: B018  # tells a capture how the tensor was reached
+        realize([tensor._root._value for tensor in (self, *others)])
+        return self
+
+    # Writing.
+
+    def _adopt(self, value: Value) -> None:
+        """Make `value` the present version."""
+        value.owner = weakref.ref(self)
+        if self._requires_grad:
+            value.is_leaf = value.tracked = True
+        self._node = value.node
+        if self._views:
+            for view in self._views.values():
+                view._node = None
+
+    def _writable_buffer(self) -> Buffer | None:
+        value = self._value
+        buffer = value.buffer or value.home
+        return None if buffer is None or buffer.readonly else buffer
+
+    def _change(self, node: UOp, others: Sequence[Storage], keep_history: bool) -> None:
+        """Write this base. `node` is a write into CONTIGUOUS(its uop), unless it has no buffer."""
+        if self._requires_grad or not keep_history:
+            node = UOp(Ops.DETACH, node.dtype, (node,))
+        value = self._result(node, others)
+        value.home = self._writable_buffer()
+        self._adopt(value)
+        if (trace := active_trace.get()) is not None:
+            trace.changed[id(self)] = self
+
+    def _write(self, node: UOp, *others: Storage, keep_history: bool = False) -> Self:
+        """Replace the elements by `node`, a graph over `others` with this shape and dtype."""
+        root, steps = self._root, self._steps_from_root
+        if any(step.op is Ops.EXPAND for step in steps):
+            raise RuntimeError(
+                f"cannot write to this view of shape {self._shape}: it is expanded, so several of "
+                "its elements are one in memory; write to a .clone() of it"
+            )
+        self.uop  # noqa: B018  # tells a capture how the tensor was reached
+        if steps or root._writable_buffer() is not None:
+            base = UOp(Ops.CONTIGUOUS, self._dtype, (root._value.node,))
+            node = write(base, apply_steps(base, steps), node)
+        root._change(node, others, keep_history)
+        return self
+
+    def _become(self, value: Value) -> None:
+        """Take other contents, of any shape, type or device. This ends all aliasing."""
+        root = self._root
+        members = list(root._views.values()) if root._views else []
+        for tensor in members:
+            tensor._refresh()
+        leaving = [x for x in members if x._parent is self]
+        if root is not self and root._views is not None:
+            del root._views[id(self)]
+        self._parent = self._base = self._views = None
+        for tensor in leaving:
+            tensor._become(Value.of(tensor._value.node, tensor._device))
+        self._steps = ()
+        self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
+        self._adopt(value)
+        if (trace := active_trace.get()) is not None:
+            trace.changed[id(self)] = self
+
+    # Gradients.
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is marked as wanting a gradient, or is computed from a tensor that is."""
+        return self._value.tracked
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool | None) -> None:
+        if wanted and self._dtype.kind != "f":
+            raise RuntimeError(
+                f"only a float tensor can require a gradient, not one of {self._dtype}"
+            )
+        value = self._value
+        self._requires_grad = wanted
+        value.is_leaf = value.tracked = bool(wanted)
+        for view in self._root._views.values() if self._root._views else ():
+            if view is not self and view._node is not None and view._node.arg.serial > value.serial:
+                view._node = None
+
+    @property
+    def grad(self) -> Self | None:
+        """What `backward` has accumulated, or None."""
+        if (trace := active_trace.get()) is not None and id(self) not in trace.grads_set:
+            trace.grads_read.setdefault(id(self), (self, self._grad))
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Self | None) -> None:
+        if (trace := active_trace.get()) is not None:
+            trace.grads_set[id(self)] = self
+        self._grad = gradient

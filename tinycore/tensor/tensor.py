@@ -1,0 +1,11 @@
+"""Tensor. Its methods are in one class a topic, each built on the one before, from `storage.py` up."""
+
+from __future__ import annotations
+
+from tinycore.tensor.autograd import Autograd
+
+
+class Tensor(Autograd):
+    """An array whose operations are recorded, and are compiled and run when a result is needed."""
+
+    __slots__ = ()

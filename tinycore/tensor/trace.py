@@ -1,0 +1,87 @@
+"""What happens during one call of a jitted function, as the rest of the library reports it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+from tinycore.ir.uop import UOp
+from tinycore.runtime.buffer import Buffer
+from tinycore.schedule.commands import Step
+from tinycore.tensor.value import Value, serials
+
+if TYPE_CHECKING:
+    from tinycore.tensor.storage import Storage
+
+ScalarSource = UOp | int | float
+"""A bound variable, or a number."""
+
+
+class JitError(RuntimeError):
+    """A jitted function did something that a replay could not repeat."""
+
+
+class Ran(NamedTuple):
+    """Steps whose first slots were the buffers with these serials."""
+
+    device: str
+    steps: Sequence[Step]
+    buffers: Sequence[int]
+    temporaries: Mapping[int, int]
+    scalars: Sequence[ScalarSource]
+
+
+class Transferred(NamedTuple):
+    destination: int
+    source: int
+
+
+class Trace:
+    """It holds no Value and no buffer that the call made, so those die as they would without it."""
+
+    def __init__(self, recording: bool) -> None:
+        self.recording = recording
+        self.first_serial = next(serials)
+        self.events: list[Ran | Transferred] = []
+        self.made: dict[int, tuple[str, int]] = {}
+        """The device and bytes of each buffer that the call filled first, by serial."""
+        self.found: dict[int, tuple[Buffer, Storage | None]] = {}
+        """The other buffers that it used, each with the tensor that had it."""
+        self.overwritten: set[int] = set()
+        self.born: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        self.changed: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        self.watched: dict[int, bool] = {}
+        """By the id of each argument's base: whether it was also reached other than as an argument."""
+        self.grads_read: dict[int, tuple[Storage, Storage | None]] = {}
+        self.grads_set: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+
+    def note_inputs(self, values: Sequence[Value]) -> None:
+        for value in values:
+            buffer = value.buffer
+            if buffer is not None and buffer.serial not in self.made:
+                self.found.setdefault(buffer.serial, (buffer, self._holder(value)))
+
+    @staticmethod
+    def _holder(value: Value) -> Storage | None:
+        tensor = value.tensor
+        if tensor is None or tensor._node is None:
+            return None
+        current = tensor._node.arg
+        return tensor if value.buffer in (current.buffer, current.home) else None
+
+    def note_outputs(self, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer.serial in self.found:
+                self.overwritten.add(buffer.serial)
+            else:
+                self.made[buffer.serial] = buffer.device, buffer.nbytes
+
+
+active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def recorder() -> Trace | None:
+    trace = active_trace.get()
+    return trace if trace is not None and trace.recording else None
