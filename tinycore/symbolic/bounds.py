@@ -105,7 +105,8 @@ def bounds(node: UOp) -> Interval:
     if found is None:
         return limits
     fits = limits[0] <= found[0] and found[1] <= limits[1]
-    return found if fits or node.dtype.scalar is index else limits
+    # Arithmetic on indexes does not wrap, but a uint64 does on its way to becoming one.
+    return found if fits or (node.dtype.scalar is index and node.op is not Ops.CAST) else limits
 
 
 def lowest(size: Size) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tinycore.ir.ops import Ops
@@ -30,12 +31,20 @@ def split_digit(x: UOp, divisor: int) -> tuple[int, UOp, UOp] | None:
     return None
 
 
-def _lone_atom(x: UOp, op: Ops) -> tuple[UOp, int, UOp] | None:
-    """(y, c, rest) if `x` is `op(y, c) + rest` for a positive constant c."""
+def _lone_atom(x: UOp, op: Ops) -> tuple[UOp, UOp, UOp] | None:
+    """(y, d, rest) if `x` is `op(y, d) + rest` for a positive d."""
     for atom, k in affine(x).terms.items():
-        if k == 1 and atom.op is op and atom.src[1].op is Ops.CONST and atom.src[1].arg > 0:
-            return atom.src[0], atom.src[1].arg, combine([(x, 1), (atom, -1)])
+        if k == 1 and atom.op is op and bounds(atom.src[1])[0] > 0:
+            return atom.src[0], atom.src[1], combine([(x, 1), (atom, -1)])
     return None
+
+
+def _quotient(x: UOp, divisor: UOp) -> UOp:
+    """`x // divisor` for a positive divisor. `(y // 2 + z) // 3` is `(y + 2z) // 6`."""
+    if (inner := _lone_atom(x, Ops.FLOORDIV)) is None:
+        return x // divisor
+    y, first, rest = inner
+    return divide(combine([(y, 1), (multiply(rest, first), 1)]), multiply(first, divisor))[0]
 
 
 def _by_constant(x: UOp, divisor: int) -> tuple[UOp, UOp]:
@@ -48,12 +57,10 @@ def _by_constant(x: UOp, divisor: int) -> tuple[UOp, UOp]:
         base, high, low = digit
         quotient, remainder = _by_constant(high, divisor // base)
         return combine([(whole, 1), (quotient, 1)]), combine([(remainder, base), (low, 1)])
-    quotient, remainder = rest // divisor, rest % divisor
-    if (inner := _lone_atom(rest, Ops.FLOORDIV)) is not None and inner[2].op is Ops.CONST:
-        # (y // 2 + 1) // 3 is (y + 2) // 6.
-        y, c, offset = inner
-        quotient = _by_constant(combine([(y, 1), (offset, c)]), c * divisor)[0]
-    if (inner := _lone_atom(rest, Ops.MOD)) is not None and inner[1] % divisor == 0:
+    quotient = _quotient(rest, const(divisor))
+    remainder = rest if quotient is const(0) else rest % divisor
+    inner = _lone_atom(rest, Ops.MOD)
+    if inner is not None and split_multiples(inner[1], divisor)[1] is const(0):
         # (y % 8 + z) % 4 is (y + z) % 4.
         remainder = _by_constant(combine([(inner[0], 1), (inner[2], 1)]), divisor)[1]
     return combine([(whole, 1), (quotient, 1)]), remainder
@@ -75,13 +82,23 @@ def exact_part(x: UOp, divisor: UOp) -> UOp:
     return combine(parts)
 
 
+def _at_last_iteration(x: UOp) -> UOp:
+    """An index that is at least `x`, in terms of the sizes of its ranges."""
+    terms, constant = affine(x)
+    parts = []
+    for atom, k in terms.items():
+        if k > 0 and all(bounds(factor)[0] >= 0 for factor in factors(atom)):
+            last = [combine([(f.src[0], 1)], -1) if f.op is Ops.RANGE else f for f in factors(atom)]
+            atom = functools.reduce(multiply, last)
+        parts.append((atom, k))
+    return combine(parts, constant)
+
+
 def _is_below(x: UOp, limit: UOp) -> bool:
     """Whether `0 <= x < limit` wherever `x` is computed."""
-    if bounds(x)[0] < 0:
-        return False
-    return (x.op is Ops.RANGE and x.src[0] is limit) or bounds(combine([(limit, 1), (x, -1)]))[
-        0
-    ] > 0
+    return bounds(x)[0] >= 0 and any(
+        bounds(combine([(limit, 1), (most, -1)]))[0] > 0 for most in (x, _at_last_iteration(x))
+    )
 
 
 def divide(x: UOp, divisor: UOp) -> tuple[UOp, UOp]:
@@ -97,7 +114,8 @@ def divide(x: UOp, divisor: UOp) -> tuple[UOp, UOp]:
         return whole, rest
     if x is const(0):
         return x, x
-    return x // divisor, x % divisor
+    quotient = _quotient(x, divisor) if bounds(divisor)[0] > 0 else x // divisor
+    return quotient, x if quotient is const(0) else x % divisor
 
 
 def recombine(x: UOp) -> UOp | None:

@@ -6,13 +6,14 @@ import functools
 import math
 
 from tinycore.ir.dtype import index
-from tinycore.ir.graph import substitute
-from tinycore.ir.loops import ranges_of
-from tinycore.ir.ops import Ops
+from tinycore.ir.graph import substitute, toposort
+from tinycore.ir.ops import ELEMENTWISE, Ops
 from tinycore.ir.uop import FALSE, TRUE, UOp, Variable, const
 from tinycore.symbolic.affine import affine, build, combine, sort_key
 from tinycore.symbolic.bounds import bounds
 from tinycore.symbolic.divmod import split_digit
+
+_ARITHMETIC = ELEMENTWISE | {Ops.AFFINE}
 
 
 def less_than(a: UOp, b: UOp) -> UOp:
@@ -87,7 +88,9 @@ def narrowed(x: UOp, mask: UOp) -> tuple[UOp, dict[UOp, UOp]]:
         for number, (atom, (low, high)) in enumerate(limits.items())
         if low <= high
     }
-    # A range is known by its node, so its size must be left as it is.
-    untouched = {loop: loop for loop in ranges_of(x)}
+    # Only arithmetic is narrowed. A range is known by its node, so its size must stay as it is,
+    # and a load in `x` runs where `mask` is false too, so it must keep its own mask.
+    reached = toposort(x, lambda node: node.src if node.op in _ARITHMETIC else ())
+    untouched = {node: node for node in reached if node.op not in _ARITHMETIC}
     restore = {variable: atom for atom, variable in stand_ins.items()}
     return substitute(x, untouched | stand_ins), restore

@@ -31,7 +31,7 @@ def simplify(node: UOp) -> UOp:
 
 
 def simplify_given(x: UOp, mask: UOp) -> UOp:
-    """An index that equals `x` wherever `mask` holds: `(i - 1) % 4` given `1 <= i < 5` is `i - 1`."""
+    """An index that is `x` wherever `mask` holds: `(i - 1) % 4` given `1 <= i < 5` is `i - 1`."""
     limited, restore = narrowed(x, mask)
     return simplify(substitute(simplify(limited), restore))
 
@@ -88,7 +88,7 @@ def fold_constants(x: UOp) -> UOp | None:
     return None if x.op is Ops.BITCAST and value != value else const(value, x.dtype)
 
 
-@rules.rule(UPat(ELEMENTWISE | {Ops.AFFINE}, _EXACT, name="x"))
+@rules.rule(UPat(ELEMENTWISE | {Ops.AFFINE, Ops.VARIABLE, Ops.BIND}, _EXACT, name="x"))
 def fold_known_value(x: UOp) -> UOp | None:
     low, high = bounds(x)
     return const(low, x.dtype) if low == high else None
@@ -151,7 +151,7 @@ def keep_positions_symbolic(x: UOp, a: UOp, b: UOp) -> UOp | None:
     if x.op in COMPARISONS:
         return UOp(x.op, x.dtype, (left, right))
     result = UOp(x.op, index, (left, right))
-    return result.cast(x.dtype) if _holds(x.dtype, result) else None
+    return result.cast(x.dtype) if _holds(x.dtype, result) and _holds(index, result) else None
 
 
 # Masks and selection.
@@ -208,6 +208,11 @@ def drop_dead_store() -> UOp:
 @rules.rule(UPat(Ops.GROUP, name="x"))
 def flatten_group(x: UOp) -> UOp:
     return group(*x.src)
+
+
+@rules.rule(UPat(Ops.RESULT, src=(_a, UPat(Ops.GROUP, src=()))))
+def skip_loop_that_never_ran(a: UOp) -> UOp:
+    return a.src[0]
 
 
 @rules.rule(UPat({Ops.END, Ops.FOLD}, name="x"))
