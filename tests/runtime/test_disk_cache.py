@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tinycore.options import Context
 from tinycore.backend.fingerprint import source_fingerprint
+from tinycore.options import Context
 from tinycore.runtime import disk_cache
 from tinycore.runtime.disk_cache import read, write
 
