@@ -1,0 +1,1 @@
+"""Pretrained models in plain Tensor code, and the `tinycore generate` command."""

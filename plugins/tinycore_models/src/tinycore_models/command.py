@@ -1,0 +1,64 @@
+"""`tinycore generate`: streams the text to stdout, and reports the speed on stderr."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+
+from tinycore import Device
+from tinycore_models.checkpoint import Checkpoint
+from tinycore_models.generation import TextStream, generate
+from tinycore_models.sampling import Sampler
+
+_WARM_UP_STEPS = 2  # TinyJit compiles in its first call and captures in its second
+
+
+def _sampler(arguments: argparse.Namespace) -> Sampler:
+    temperature, top_p = arguments.temperature, arguments.top_p
+    if temperature is None:
+        temperature = 0 if top_p is None else 1
+    return Sampler(temperature, 1 if top_p is None else top_p, arguments.seed)
+
+
+def generate_command(arguments: argparse.Namespace) -> int:
+    if arguments.max_tokens < 1:
+        raise ValueError(f"--max-tokens must be at least 1, not {arguments.max_tokens}")
+    sampler = _sampler(arguments)
+    device = Device.DEFAULT
+    Device[device]  # a device that cannot be had should fail before a download
+    checkpoint = Checkpoint(arguments.model)
+    prompt = checkpoint.encode(arguments.prompt)
+    model = checkpoint.load_model()
+
+    stream = TextStream(checkpoint.tokenizer)
+    tokens: list[int] = []
+    text, seconds = "", []
+    started = time.perf_counter()
+    for token in generate(model, prompt, arguments.max_tokens, sampler, checkpoint.end_tokens):
+        seconds.append(time.perf_counter() - started)
+        piece = "" if token in checkpoint.end_tokens else stream.add(token)
+        if not arguments.json:
+            print(piece if tokens else arguments.prompt + piece, end="", flush=True)
+        tokens.append(token)
+        text += piece
+        started = time.perf_counter()
+    rest = stream.finish()
+
+    steps = seconds[1 + _WARM_UP_STEPS :] or seconds[1:]
+    prefill_rate = len(prompt) / seconds[0]
+    decode_rate = len(steps) / sum(steps) if steps else None
+    result = {
+        "text": text + rest,
+        "tokens": tokens,
+        "prefill_tokens_per_s": prefill_rate,
+        "decode_tokens_per_s": decode_rate,
+    }
+    print(json.dumps(result) if arguments.json else rest, flush=True)
+    if len(tokens) < arguments.max_tokens and tokens[-1] not in checkpoint.end_tokens:
+        print(f"stopped: the model's context of {model.context} tokens is full", file=sys.stderr)
+    report = f"{device}: prompt {len(prompt)} tokens, {prefill_rate:.1f} tokens/s; "
+    report += f"{len(tokens)} new in {sum(seconds):.2f} s"
+    print(report + (f", decoding {decode_rate:.1f} tokens/s" if steps else ""), file=sys.stderr)
+    return 0

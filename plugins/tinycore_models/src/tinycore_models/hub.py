@@ -1,0 +1,89 @@
+"""Finds the files of a model: in a folder, in the Hugging Face cache, or by downloading them."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file of any Unicode encoding, with or without a byte order mark."""
+    try:
+        found = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{path} does not hold a JSON object")
+    return found
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    """The library's own look-up imports its HTTP client, so read the documented layout instead."""
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    try:
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+
+
+class ModelFiles:
+    """A folder if there is one of this name, and otherwise a repository on the Hub."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(name)
+        path = Path(os.path.expanduser(self.name))
+        self._is_local = bool(self.name) and path.is_dir()
+        if self._is_local:
+            self._folder: Path | None = path
+        elif path.is_file():
+            raise ValueError(f"{self.name} is a file; name the folder that holds the model")
+        elif _HUB_NAME.fullmatch(self.name):
+            self._folder = _cached_snapshot(self.name)
+        else:
+            raise FileNotFoundError(f"there is no folder {self.name!r}")
+
+    def _present(self, file: str) -> Path | None:
+        if self._folder is not None and (self._folder / file).is_file():
+            return self._folder / file
+        return None
+
+    def _download(self, file: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        # All files come from one commit, even if the branch has moved since the first was cached.
+        revision = self._folder.name if self._folder else None
+        try:
+            path = Path(huggingface_hub.hf_hub_download(self.name, file, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise PermissionError(
+                f"{self.name} is gated; accept its terms on the Hub, and run `hf auth login`"
+            ) from None
+        except errors.RepositoryNotFoundError:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor a public model on the Hugging Face Hub"
+            ) from None
+        except Exception as error:  # each release of the library has its own HTTP client
+            raise OSError(
+                f"{self.name} is not a folder, and its {file} could not be downloaded: "
+                f"{error.__cause__ or error}"
+            ) from error
+        self._folder = path.parents[len(Path(file).parts) - 1]
+        return path
+
+    def find(self, *choices: str) -> Path:
+        """The first of `choices` that is at hand; failing that, the first that can be downloaded."""
+        for source in [self._present] if self._is_local else [self._present, self._download]:
+            for file in choices:
+                if (path := source(file)) is not None:
+                    return path
+        raise FileNotFoundError(f"{self.name} has no {' or '.join(choices)}")

@@ -1,0 +1,5 @@
+"""Layers, optimizers and saved state."""
+
+from tinycore.nn import state
+
+__all__ = ["state"]

@@ -1,0 +1,119 @@
+"""State dicts: the tensors that an object holds, each under the dotted path that leads to it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from tinycore.tensor.tensor import Tensor
+
+_NAMES_SHOWN = 5
+
+
+def _members(holder: Any) -> Iterable[tuple[object, object]]:
+    if isinstance(holder, Mapping):
+        return holder.items()
+    if isinstance(holder, list | tuple):
+        return zip(holder._fields, holder) if hasattr(holder, "_fields") else enumerate(holder)
+    if isinstance(holder, ModuleType | FunctionType | MethodType):
+        return ()
+    slots = {
+        name: getattr(holder, name, None)
+        for kind in reversed(type(holder).__mro__)
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType)
+    }
+    return {**slots, **getattr(holder, "__dict__", {})}.items()
+
+
+def _walk(holder: object, path: str, kind: type, above: set[int]) -> Iterator[tuple[str, Any]]:
+    if isinstance(holder, kind):
+        yield path.removesuffix("."), holder
+    elif id(holder) not in above and not _is_machinery(holder):
+        above.add(id(holder))
+        for name, member in _members(holder):
+            yield from _walk(member, f"{path}{name}.", kind, above)
+        above.remove(id(holder))
+
+
+def _is_machinery(holder: object) -> bool:
+    """A TinyJit's captures and the IR hold tensors, but none that is a model's own."""
+    module = str(type(holder).__module__)
+    return module.startswith("tinycore.") and not module.startswith("tinycore.nn")
+
+
+def get_state_dict(obj: object, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Tensor]:
+    """The tensors in `obj`'s attributes, lists, tuples and dicts, under names like `layers.0.bias`."""
+    found: dict[str, Tensor] = {}
+    for name, tensor in _walk(obj, prefix, tensor_type, set()):
+        if found.setdefault(name, tensor) is not tensor:
+            raise ValueError(f"two different tensors would both be named {name!r}")
+    return found
+
+
+def get_parameters(obj: object) -> list[Tensor]:
+    """The tensors that `obj` holds. One that is shared comes once."""
+    return list({id(tensor): tensor for _, tensor in _walk(obj, "", Tensor, set())}.values())
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + f" and {more} more" * (more > 0)
+
+
+def _fitted(name: str, source: object, target: Tensor) -> Tensor:
+    if not isinstance(source, Tensor):
+        raise TypeError(f"{name!r} in the state dict is a {type(source).__name__}, not a Tensor")
+    if source.shape != target.shape and {source.shape, target.shape} != {(), (1,)}:
+        raise ValueError(
+            f"{name!r} has the shape {target.shape} in the model, and {source.shape} in the "
+            "state dict"
+        )
+    if target._requires_grad and source.dtype.kind != "f":
+        raise TypeError(f"{name!r} requires a gradient, and the state dict has {source.dtype}")
+    # Detached now, so that it keeps these contents even if it is itself one of the targets.
+    return source.reshape(target.shape).detach().to(target.device)
+
+
+def load_state_dict(
+    model: object,
+    state_dict: Mapping[str, Tensor],
+    strict: bool = True,
+    verbose: bool = True,
+    consume: bool = False,
+    realize: bool = True,
+) -> list[Tensor]:
+    """Give the tensors of `model` the contents and dtypes of those with their names; return them.
+
+    Nothing changes unless everything fits. With `strict`, each tensor of the model must be there,
+    under one of its names. `consume` removes what was used from `state_dict`. `verbose` names, on
+    stderr, the tensors that a load without `strict` left as they were.
+    """
+    targets = get_state_dict(model)
+    used = [name for name in targets if name in state_dict]
+    loads = {
+        id(targets[name]): (targets[name], _fitted(name, state_dict[name], targets[name]))
+        for name in used
+    }
+    missing = [name for name, target in targets.items() if id(target) not in loads]
+    if missing and strict:
+        unused = [name for name in state_dict if name not in targets]
+        raise KeyError(
+            f"the state dict lacks {_some(missing)}"
+            + f"; the model has no place for {_some(unused)}" * bool(unused)
+        )
+    if consume and not isinstance(state_dict, MutableMapping):
+        raise TypeError("consume=True needs a state dict that can be changed")
+    loaded = [target.replace(source) for target, source in loads.values()]
+    del loads
+    if consume and isinstance(state_dict, MutableMapping):
+        for name in used:
+            del state_dict[name]
+    for tensor in loaded if realize else ():
+        tensor.realize()
+    if missing and verbose:
+        print(f"tinycore: the state dict lacks {_some(missing)}", file=sys.stderr)
+    return loaded
