@@ -6,6 +6,7 @@ from tinycore.ir.uop import Variable
 from tinycore.options import Context, getenv
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.selection import Device
+from tinycore.tensor.autograd import no_grad
 from tinycore.tensor.tensor import Tensor
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "Variable",
     "dtypes",
     "getenv",
+    "no_grad",
 ]

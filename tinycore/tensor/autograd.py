@@ -1,9 +1,163 @@
-"""The methods that ask for gradients."""
+"""The methods that ask for gradients, or say which tensors have them."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from tinycore.ir.ops import Ops
+from tinycore.ir.shape import expand
+from tinycore.ir.uop import UOp, const
+from tinycore.options import Context, options, set_options
+from tinycore.tensor.gradient import CustomGradient, History, cut_history, differentiate
+from tinycore.tensor.gradient_rules import Gradients
 from tinycore.tensor.protocols import Protocols
+from tinycore.tensor.storage import Storage
+from tinycore.tensor.value import Value
+
+# For each loss that `backward` was called on, the serials of the leaves that it reached.
+_differentiated: weakref.WeakKeyDictionary[Value, set[int]] = weakref.WeakKeyDictionary()
 
 
-class Autograd(Protocols):
+def no_grad() -> Context:
+    """In this block or decorated function, new tensors keep no history."""
+    return Context(NO_GRAD=1)
+
+
+def end_history(parameters: Iterable[Storage]) -> None:
+    """Before `parameters` are updated: detach the losses that gave them their gradients.
+
+    Otherwise a loss that is still held would hold every activation, and a copy of each parameter.
+    """
+    leaves = {parameter._value for parameter in parameters}
+    serials = {leaf.serial for leaf in leaves}
+    losses = [loss for loss, reached in list(_differentiated.items()) if reached & serials]
+    for loss in losses:
+        _differentiated[loss] -= serials
+        if not _differentiated[loss]:
+            del _differentiated[loss]
+    cut_history(losses, leaves)
+
+
+def _takes_gradient(value: Value) -> bool:
+    tensor = value.tensor
+    return (
+        tensor is not None
+        and tensor._requires_grad is not False
+        and (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device)
+    )
+
+
+def _stored_gradient(inputs: Sequence[Value], needed: Sequence[bool], of: Gradients) -> Gradients:
+    return [x if x is None else UOp(Ops.CONTIGUOUS, x.dtype, (x,)) for x in of]
+
+
+class _Modes(type):
+    @property
+    def training(cls) -> bool:
+        """Whether dropout and batch norm behave as in training. It can be set."""
+        return bool(options().TRAINING)
+
+    @training.setter
+    def training(cls, mode: bool) -> None:
+        set_options(TRAINING=bool(mode))
+
+
+class Autograd(Protocols, metaclass=_Modes):
     __slots__ = ()
+
+    no_grad = staticmethod(no_grad)
+
+    @staticmethod
+    def train(mode: bool = True) -> Context:
+        """In this block or decorated function, dropout and batch norm behave as in training."""
+        return Context(TRAINING=bool(mode))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Mark this tensor as one that `backward` gives a gradient, or as not, and return it."""
+        if not (requires_grad and self.requires_grad):
+            self.requires_grad = requires_grad
+        return self
+
+    def is_param_(self, is_param: bool = True) -> Self:
+        """Say whether an optimizer that is given this tensor trains it, and return it."""
+        self.is_param = is_param
+        return self
+
+    def _seed(self, gradient: Storage | None) -> UOp:
+        if self._dtype.kind != "f":
+            raise RuntimeError(f"only a float tensor has gradients, not one of {self._dtype}")
+        if gradient is None:
+            if any(size != 1 for size in self._shape):
+                raise RuntimeError(
+                    f"this tensor has the shape {self._shape}, so reduce it to one number first, "
+                    "or pass a `gradient` of that shape"
+                )
+            return expand(const(1, self._dtype), self._shape)
+        if not isinstance(gradient, Storage):
+            raise TypeError(f"`gradient` must be a Tensor, not a {type(gradient).__name__}")
+        if (gradient.shape, gradient.device) != (self._shape, self._device):
+            raise RuntimeError(
+                f"the gradient has the shape {gradient.shape} on {gradient.device}, but this "
+                f"tensor has {self._shape} on {self._device}"
+            )
+        return gradient.uop.cast(self._dtype)
+
+    def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
+        """The gradient of this tensor with respect to each target; zeros where it has none.
+
+        `gradient` weights the elements, and is needed if there are several. The results have
+        history, so they can be differentiated in turn.
+        """
+        seed = self._seed(gradient)
+        for target in targets:
+            if not isinstance(target, Storage):
+                raise TypeError(f"a target must be a Tensor, not a {type(target).__name__}")
+            if target.dtype.kind != "f":
+                raise RuntimeError(f"a target must be a float tensor, not one of {target.dtype}")
+        nodes = differentiate({self.uop.arg: seed}, [target.uop.arg for target in targets])
+        tracked = self.requires_grad or (gradient is not None and gradient.requires_grad)
+        results = []
+        for node, target in zip(nodes, targets):
+            if options().NO_GRAD:
+                node = UOp(Ops.DETACH, node.dtype, (node,))
+            results.append(self._constant(node, target.device))
+            results[-1]._value.tracked = tracked and not options().NO_GRAD
+        return results
+
+    def backward(self, gradient: Self | None = None) -> Self:
+        """Add its gradient to the `grad` of each `requires_grad` tensor that this depends on.
+
+        If it depends on no such tensor, every float tensor in its lazy graph gets one.
+        """
+        seed, root = self._seed(gradient), self.uop.arg
+        history = History([root])
+        leaves = [value for value in history.values if value.is_leaf]
+        wanted = leaves or [value for value in history.values if value.is_current]
+        found = history.gradients({root: seed}, dict.fromkeys(filter(_takes_gradient, wanted)))
+        loss = self._root._value
+        for value, node in found.items():
+            if (tensor := value.tensor) is None:
+                continue
+            if (old := tensor.grad) is not None:
+                if (old.shape, old.device) != (value.shape, value.device):
+                    raise RuntimeError(
+                        f"a tensor of shape {value.shape} on {value.device} has a `grad` of shape "
+                        f"{old.shape} on {old.device}; set that to None first"
+                    )
+                node = old.uop.cast(node.dtype) + node
+            total = self._constant(UOp(Ops.DETACH, node.dtype, (node,)), value.device)
+            total._value.companion = weakref.ref(loss)
+            tensor.grad = total
+        if leaves:
+            _differentiated.setdefault(loss, set()).update(leaf.serial for leaf in leaves)
+        return self
+
+    def contiguous_backward(self) -> Self:
+        """A copy whose gradient gets a buffer of its own."""
+        copy = self._derive(self.uop)
+        if not options().NO_GRAD:
+            value = copy._value
+            value.backward = CustomGradient([self._value], [value.serial], _stored_gradient)
+        return copy

@@ -47,6 +47,7 @@ class Storage:
         "_shape",
         "_steps",
         "_views",
+        "is_param",
     )
     _node: UOp | None  # None in a view whose base was written since it was last read
     _parent: Self | None
@@ -56,12 +57,13 @@ class Storage:
     _is_argument: bool  # a view through which a jitted function got its base
     _grad: Self | None
     _requires_grad: bool | None
+    is_param: bool  # whether an optimizer that is given it trains it
 
     # Making tensors.
 
     def _start(self, value: Value) -> Self:
         self._parent = self._base = self._views = self._grad = self._requires_grad = None
-        self._steps, self._is_argument = (), False
+        self._steps, self._is_argument, self.is_param = (), False, True
         self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
         value.owner = weakref.ref(self)
         self._node = value.node
