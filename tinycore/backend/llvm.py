@@ -27,13 +27,13 @@ def llvm_version() -> str:
     return ".".join(map(str, _binding().llvm_version_info))
 
 
-def host_cpu() -> tuple[str, str, frozenset[str]]:
-    """This machine's architecture, processor and features, by LLVM's names."""
+def host_cpu() -> tuple[str, str, dict[str, bool]]:
+    """This machine's architecture, processor and which features it has, by LLVM's names."""
     llvm = _binding()
     try:
-        features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+        features = dict(llvm.get_host_cpu_features())
     except RuntimeError:
-        features = frozenset()
+        features = {}
     return llvm.get_process_triple().split("-")[0], llvm.get_host_cpu_name(), features
 
 

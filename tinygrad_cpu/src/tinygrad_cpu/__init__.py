@@ -1,0 +1,1 @@
+"""The CPU back end of tinycore. It is found through its entry point, as the device `CPU`."""

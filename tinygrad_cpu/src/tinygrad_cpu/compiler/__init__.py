@@ -1,0 +1,1 @@
+"""Targets, loop schedules, and LLVM."""

@@ -1,0 +1,33 @@
+"""The CPU's Compiler: its schedule, its renderer and LLVM, put together."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tinycore.backend import (
+    Compiler,
+    LinearKernel,
+    LoopNest,
+    compile_llvm,
+    llvm_version,
+    source_fingerprint,
+)
+from tinygrad_cpu.compiler.machines import Machine
+from tinygrad_cpu.compiler.schedule import schedule_kernel
+from tinygrad_cpu.renderer import CPURenderer
+
+
+class CPUCompiler(Compiler):
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.target = machine.target()
+        self.fingerprint = f"{source_fingerprint(Path(__file__).parent.parent)} {llvm_version()}"
+
+    def schedule(self, nest: LoopNest) -> None:
+        schedule_kernel(nest, self.target)
+
+    def render(self, kernel: LinearKernel) -> str:
+        return CPURenderer(kernel, self.machine.calling_convention).render()
+
+    def compile(self, source: str) -> bytes:
+        return compile_llvm(source, self.machine.triple, self.machine.cpu, self.machine.features)

@@ -1,0 +1,167 @@
+"""The schedule of every nest but a large contraction: elementwise, reductions, matrix-vector."""
+
+from __future__ import annotations
+
+from tinycore.backend import (
+    LoopNest,
+    Ops,
+    Target,
+    UOp,
+    accumulate_in_memory,
+    extent,
+    ranges_of,
+    size_of,
+    stride_of,
+)
+from tinygrad_cpu.compiler.costs import Profile
+from tinygrad_cpu.compiler.threads import share_out, work_items
+
+_SMALL_FOLD = 12  # terms that are written out in full
+_SUM_BLOCK = 256  # terms that one accumulator takes before it is added to the next level
+_ROWS_AT_ONCE = 8  # streams that the hardware prefetcher follows well
+_LIGHT_BODY = 24  # cycles up to which a body is repeated over several registers
+
+
+def _lanes(loop: UOp, profile: Profile, registers: int) -> int:
+    """A power of two: `registers` wide, or less if that would leave many lanes idle."""
+    size, one = extent([loop]), profile.register_lanes
+    lanes = min(one * registers, 64)
+    while lanes > one and size < 2 * lanes and size % lanes:
+        lanes //= 2
+    return min(lanes, 1 << (size - 1).bit_length())
+
+
+def _block_long_sum(nest: LoopNest, total: UOp, loop: UOp) -> UOp:
+    """Nested folds have accumulators of their own, so rounding errors stay small.
+
+    Returns the innermost loop.
+    """
+    loop, levels = nest.current(loop), []
+    rounds = total.arg is Ops.ADD and total.dtype.kind == "f"
+    while rounds and loop.op is Ops.RANGE and extent([loop]) > 2 * _SUM_BLOCK:
+        loop, inner = nest.split(loop, _SUM_BLOCK)
+        levels.append(inner)
+    return [*levels, loop][0]
+
+
+def _tidy_fold(nest: LoopNest, total: UOp) -> None:
+    """Write out the short inner loops of a fold, and block the long ones."""
+    written_out = 1
+    for loop in reversed(total.src[1:]):
+        written_out *= extent([loop])
+        if isinstance(size_of(loop), int) and written_out <= _SMALL_FOLD:
+            nest.unroll(loop, extent([loop]))
+        else:
+            _block_long_sum(nest, total, loop)
+
+
+def _vectorize_fold(nest: LoopNest, total: UOp, axis: UOp, lanes: int) -> None:
+    nest.reorder([*(loop for loop in total.src[1:] if loop is not axis), axis])
+    outer, _ = nest.vectorize(axis, lanes)
+    nest.peel(_block_long_sum(nest, total, outer))
+    for loop in total.src[1:]:
+        if loop is not axis:
+            _block_long_sum(nest, total, loop)
+
+
+def _shared_output(profile: Profile, total: UOp) -> UOp | None:
+    """An output loop whose iterations have a load of the fold in common."""
+    loads = [
+        x
+        for x in profile.accesses
+        if x.op is Ops.LOAD and not ranges_of(x).isdisjoint(total.src[1:])
+    ]
+    for loop in reversed(profile.outputs):
+        if loop in ranges_of(total) and any(loop not in ranges_of(x) for x in loads):
+            return loop
+    return None
+
+
+def _along_fold(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None:
+    """Dot products and row reductions. Several rows at once share the loads of the other operand."""
+    (total,) = (fold for fold in profile.folds if axis in fold.src[1:])
+    outputs, light = list(profile.outputs), profile.body_cycles <= _LIGHT_BODY
+    shared = _shared_output(profile, total) if light else None
+    registers = 1 if not light else 4 if shared is None else 2
+    _vectorize_fold(nest, total, axis, _lanes(axis, profile, registers))
+    at = None if shared is None else outputs.index(shared)
+    if at is not None:
+        outputs[at], _ = nest.upcast(outputs[at], min(4, extent([outputs[at]])))
+    outputs = share_out(nest, outputs, items)
+    if at is not None:
+        nest.peel(outputs[at])
+
+
+def _streams_rows(profile: Profile, axis: UOp) -> bool:
+    """Whether the nest sums many long rows, so that registers could only hold a strip of them."""
+    if len(profile.folds) != 1 or len(profile.loops) != len(profile.outputs):
+        return False
+    (total,), access = profile.folds, profile.busiest_access()
+    terms = extent(total.src[1:])
+    return (
+        axis in ranges_of(total)
+        and stride_of(access.src[1], axis) == 1
+        and all(
+            abs(stride_of(access.src[1], loop) or 0) >= extent([axis]) for loop in total.src[1:]
+        )
+        and extent([axis]) > 8 * profile.register_lanes
+        and 4 * _ROWS_AT_ONCE <= terms <= 64 * _SUM_BLOCK
+    )
+
+
+def _stream_rows(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None:
+    """Column sums and vector-matrix products: totals stay in the L1 cache while the rows go by."""
+    (total,), target = profile.folds, profile.target
+    others = [loop for loop in profile.outputs if loop is not axis]
+    lanes, size = _lanes(axis, profile, 2), extent([axis])
+    # Long runs matter more than many items: each row's piece is one stream from memory.
+    longest = target.cache_bytes[0] // 2 // total.dtype.itemsize
+    wanted = -(-min(items, target.parallelism) // extent(others))
+    blocks = -(-size // longest // wanted) * wanted
+    nest.reorder([*others, axis])
+    block, run = nest.split(axis, -(-size // blocks // lanes) * lanes)
+    share_out(nest, [*others, block], items)
+    outer, rows = nest.unroll(total.src[-1], _ROWS_AT_ONCE)
+    total = nest.closer(rows)
+    for (loop,) in accumulate_in_memory(nest, total, total.src[1:-1], [nest.current(run)]):
+        nest.peel(nest.vectorize(loop, lanes)[0])
+    nest.peel(outer)
+
+
+def _along_output(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None:
+    varying = [total for total in profile.folds if axis in ranges_of(total)]
+    long_fold = any(extent(total.src[1:]) > _SMALL_FOLD for total in varying)
+    light = profile.body_cycles <= _LIGHT_BODY
+    registers = (
+        4
+        if light and (long_fold or len(profile.loops) > len(profile.outputs))
+        else 2
+        if light
+        else 1
+    )
+    outputs = [*(loop for loop in profile.outputs if loop is not axis), axis]
+    if len(profile.loops) == len(outputs):
+        nest.reorder(outputs)
+    for total in profile.folds:
+        _tidy_fold(nest, total)
+    outputs[-1], _ = nest.vectorize(axis, _lanes(axis, profile, registers))
+    nest.peel(share_out(nest, outputs, items)[-1])
+
+
+def schedule_loops(nest: LoopNest, root: UOp, target: Target, threaded: bool = False) -> None:
+    """Schedule the nest `root`. Only a kernel's outermost nest can be `threaded`."""
+    profile = Profile(root, target)
+    axis = profile.best_axis(
+        [*profile.outputs, *(x for fold in profile.folds for x in fold.src[1:])]
+    )
+    items = work_items(profile.cycles(axis), target) if threaded else 1
+    if axis is None:
+        for total in profile.folds:
+            _tidy_fold(nest, total)
+        share_out(nest, profile.outputs, items)
+    elif axis not in profile.outputs:
+        _along_fold(nest, profile, axis, items)
+    elif _streams_rows(profile, axis):
+        _stream_rows(nest, profile, axis, items)
+    else:
+        _along_output(nest, profile, axis, items)

@@ -1,0 +1,79 @@
+"""The processors that can be compiled for, and which one this is."""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+from tinycore.backend import LLVM_OPS, DeviceError, Target, dtypes, host_cpu, options
+from tinygrad_cpu.driver.system import cache_sizes, usable_cores
+from tinygrad_cpu.tensor_cores import VECTOR_UNITS
+
+# Objects are ELF on every system, because the driver loads them itself.
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_ARM_ALWAYS = ("+neon", "+reserve-x18")  # macOS and Windows keep x18 for themselves
+
+
+class Machine(NamedTuple):
+    """`arch` picks the tiles and the vector width; the rest tells LLVM which instructions exist."""
+
+    arch: str
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+
+    @property
+    def calling_convention(self) -> str:
+        """Of functions that the host's C calls, or that call it."""
+        return "win64cc" if sys.platform == "win32" and self.triple == _X86 else "ccc"
+
+    def target(self) -> Target:
+        converts_halves = self.triple == _ARM or "+f16c" in self.features
+        return Target(
+            self.arch,
+            ops=LLVM_OPS,
+            storage_dtypes=frozenset([dtypes.float16] * converts_halves),
+            vector_bytes=VECTOR_UNITS[self.arch].register_bytes,
+            parallelism=thread_count(),
+            cache_bytes=cache_sizes(),
+            tiles=VECTOR_UNITS[self.arch].tiles(),
+            features=(self.triple, self.cpu, self.calling_convention, *self.features),
+        )
+
+
+_GENERIC = {
+    "sse4": Machine("sse4", _X86, "x86-64-v2", ()),
+    "avx2": Machine("avx2", _X86, "x86-64-v3", ("+f16c",)),
+    "avx512": Machine("avx512", _X86, "x86-64-v4", ("+f16c",)),
+    "neon": Machine("neon", _ARM, "generic", _ARM_ALWAYS),
+}
+
+
+def thread_count() -> int:
+    return options().THREADS or usable_cores()
+
+
+def host_machine() -> Machine:
+    family, cpu, found = host_cpu()
+    features = {name for name, present in found.items() if present}
+    if family in ("aarch64", "arm64"):
+        # SVE is left off: the tiles are for registers of a fixed width.
+        return Machine("neon", _ARM, cpu, (*_ARM_ALWAYS, "-sve", "-sme"))
+    if family != "x86_64" or "sse4.2" not in features:
+        raise DeviceError(
+            f"tinygrad_cpu needs x86-64 with SSE4.2, or AArch64; this is {family} {cpu}"
+        )
+    wide = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features
+    arch = "avx512" if wide else "avx2" if {"avx2", "fma"} <= features else "sse4"
+    # A virtual machine may hide features that the processor's name implies, so name those too.
+    switches = sorted(f"{'+' if present else '-'}{name}" for name, present in found.items())
+    return Machine(arch, _X86, cpu, tuple(switches))
+
+
+def machine_for(arch: str, runs_here: bool) -> Machine:
+    """Any table runs on any host: LLVM cuts vectors that are too wide into the host's own."""
+    if not arch:
+        return host_machine()
+    if arch not in _GENERIC:
+        raise DeviceError(f"the CPU has no architecture {arch!r}; it has {', '.join(_GENERIC)}")
+    return host_machine()._replace(arch=arch) if runs_here else _GENERIC[arch]

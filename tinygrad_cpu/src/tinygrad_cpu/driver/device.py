@@ -1,0 +1,131 @@
+"""The CPU as a Device. Its work is done by the time each call returns."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tinycore.backend import (
+    CachingAllocator,
+    Command,
+    Compiler,
+    Copy,
+    Device,
+    Launch,
+    Program,
+    Region,
+    Replay,
+    Slot,
+    load_elf,
+)
+from tinygrad_cpu.driver.pool import shared_pool
+from tinygrad_cpu.driver.system import Executable, Memory, memmove_address
+from tinygrad_cpu.renderer import ENTRY
+
+_CACHED_BYTES = 1 << 30
+_COPY_PIECE = 1 << 18
+_double, _word = struct.Struct("d"), struct.Struct("q")
+
+
+class _Mapped:
+    """Memory that is someone else's."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._bytes = np.frombuffer(memory, np.uint8)
+        self.address: int = self._bytes.__array_interface__["data"][0]
+
+
+class _Loaded:
+    def __init__(self, program: Program) -> None:
+        image = load_elf(program.binary)
+        self._code = Executable(image.code)
+        self.address = self._code.address + image.symbols[ENTRY]
+        self.items = math.prod(program.grid)
+        self.scratch_bytes = program.scratch_bytes
+
+
+def _address(region: Region) -> int:
+    return region.handle.address + region.offset
+
+
+class _Recording:
+    """A command list in the pool's form. Its table is: 0, the scalars, the buffers."""
+
+    def __init__(
+        self, commands: Sequence[Command], fixed: Mapping[int, Region], threads: int
+    ) -> None:
+        self._pool = shared_pool()
+        self._keep_alive = commands, fixed
+        launches = [command for command in commands if isinstance(command, Launch)]
+        self._scalar_count = 1 + max((i for launch in launches for i in launch.scalars), default=-1)
+        self._scratch_bytes = max((launch.loaded.scratch_bytes for launch in launches), default=0)
+
+        def buffer(slot: Slot) -> tuple[int, int]:
+            if slot.number in fixed:
+                return 0, _address(fixed[slot.number]) + slot.offset
+            return 1 + self._scalar_count + slot.number, slot.offset
+
+        self._words = array("q")
+        most_items = most_arguments = 1
+        for command in commands:
+            if isinstance(command, Copy):
+                function, items = self._pool.copy_address, -(-command.nbytes // _COPY_PIECE)
+                pairs = [buffer(command.destination), buffer(command.source)]
+                pairs += [(0, command.nbytes), (0, _COPY_PIECE), (0, memmove_address())]
+            else:
+                function, items = command.loaded.address, command.loaded.items
+                pairs = [*map(buffer, command.buffers), *((1 + i, 0) for i in command.scalars)]
+            self._words.extend([function, items, len(pairs), *(x for pair in pairs for x in pair)])
+            most_items, most_arguments = max(most_items, items), max(most_arguments, len(pairs))
+        self._threads = min(threads, most_items)
+        self._arguments = array("q", bytes(8 * most_arguments))
+
+    def __call__(self, buffers: Sequence[Region], scalars: Sequence[int | float]) -> None:
+        table = [0]
+        for x in scalars[: self._scalar_count]:
+            table.append(_word.unpack(_double.pack(x))[0] if isinstance(x, float) else x)
+        table += [handle.address + offset for handle, offset in buffers]
+        self._pool.run(
+            self._words, array("q", table), self._arguments, self._threads, self._scratch_bytes
+        )
+
+
+class CPUDevice(Device):
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self._allocator = CachingAllocator(Memory, lambda memory: None, _CACHED_BYTES)
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self._allocator.allocate(nbytes)
+
+    def free(self, handle: Memory, nbytes: int) -> None:
+        self._allocator.free(handle, nbytes)
+
+    def map(self, memory: memoryview) -> _Mapped:
+        return _Mapped(memory)
+
+    def copy_in(self, destination: Region, source: memoryview) -> None:
+        ctypes.memmove(_address(destination), _Mapped(source).address, source.nbytes)
+
+    def copy_out(self, destination: memoryview, source: Region) -> None:
+        ctypes.memmove(_Mapped(destination).address, _address(source), destination.nbytes)
+
+    def copy(self, destination: Region, source: Region, nbytes: int) -> None:
+        ctypes.memmove(_address(destination), _address(source), nbytes)
+
+    def load(self, program: Program) -> _Loaded:
+        return _Loaded(program)
+
+    def launch(
+        self, loaded: _Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
+    ) -> None:
+        launch = Launch(loaded, tuple(map(Slot, range(len(buffers)))), tuple(range(len(scalars))))
+        self.record([launch], {})(buffers, scalars)
+
+    def record(self, commands: Sequence[Command], fixed: Mapping[int, Region]) -> Replay:
+        return _Recording(commands, fixed, self.compiler.target.parallelism)

@@ -1,0 +1,105 @@
+"""The thread pool that runs command lists, with the GIL released.
+
+Workers are Python threads that spend their time in native code. When they have been idle for a
+moment they come back and sleep on a lock, which needs nothing of the operating system.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from array import array
+
+from tinycore.backend import compile_llvm, load_elf
+from tinygrad_cpu.compiler.machines import host_machine
+from tinygrad_cpu.driver import pool_code
+from tinygrad_cpu.driver.system import Executable, Memory, yield_address
+
+_PATIENCE = 8000  # idle turns of about 25 ns: long enough to bridge the Python between two replays
+_WORD = ctypes.c_int64
+
+
+class Pool:
+    """It lives as long as the process, since workers may still be spinning on its state at exit."""
+
+    def __init__(self) -> None:
+        machine = host_machine()
+        source = pool_code.pool_source(machine.calling_convention, arm=machine.arch == "neon")
+        image = load_elf(compile_llvm(source, machine.triple, machine.cpu, machine.features))
+        self._code = Executable(image.code)
+        entry = {name: self._code.address + offset for name, offset in image.symbols.items()}
+        self._work = ctypes.CFUNCTYPE(None, *[_WORD] * 3)(entry["work"])
+        self._submit = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(entry["submit"])
+        self.copy_address = entry["copy"]
+        self._state_memory = Memory(pool_code.STATE_BYTES)
+        self._state = (_WORD * (pool_code.STATE_BYTES // 8)).from_address(
+            self._state_memory.address
+        )
+        self._reset()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """Start with no workers. After a fork there are none, and any lock may have been held."""
+        ctypes.memset(self._state, 0, pool_code.STATE_BYTES)
+        self._state[pool_code.YIELD] = yield_address()
+        self._lock = threading.Lock()
+        self._workers = 0
+        self._asleep: list[threading.Lock] = []
+        self._scratch: Memory | None = None
+
+    def _serve(self, number: int) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while True:
+            self._work(self._state_memory.address, number, _PATIENCE)
+            self._asleep.append(alarm)
+            alarm.acquire()
+
+    def _prepare(self, threads: int, scratch_bytes: int) -> None:
+        have = self._state[pool_code.SCRATCH_BYTES]
+        if scratch_bytes > have or threads > self._workers + 1 or self._scratch is None:
+            each = -(-max(scratch_bytes, have) // 4096) * 4096
+            self._scratch = Memory(each * max(threads, self._workers + 1) or 1)
+            self._state[pool_code.SCRATCH] = self._scratch.address
+            self._state[pool_code.SCRATCH_BYTES] = each
+        # If no thread can be started, as at exit, the submitting one does all the work.
+        with contextlib.suppress(RuntimeError):
+            while self._workers + 1 < threads:
+                self._workers += 1
+                name = f"tinygrad_cpu {self._workers}"
+                threading.Thread(
+                    target=self._serve, args=[self._workers], name=name, daemon=True
+                ).start()
+
+    def run(
+        self,
+        commands: array[int],
+        table: array[int],
+        arguments: array[int],
+        threads: int,
+        scratch_bytes: int,
+    ) -> None:
+        """Run a command list to its end. `arguments` has room for those of any one command."""
+        first, length = commands.buffer_info()
+        with self._lock:
+            if threads > self._workers + 1 or scratch_bytes > self._state[pool_code.SCRATCH_BYTES]:
+                self._prepare(threads, scratch_bytes)
+            while threads > 1 and self._asleep:
+                self._asleep.pop().release()
+            self._submit(
+                self._state_memory.address,
+                first,
+                first + 8 * length,
+                table.buffer_info()[0],
+                arguments.buffer_info()[0],
+            )
+
+
+@functools.cache
+def shared_pool() -> Pool:
+    return Pool()

@@ -1,0 +1,46 @@
+"""A kernel is `void kernel(int64 *arguments, int64 item, void *scratch)`.
+
+Each argument takes 8 bytes: an address, an int64 or a float64. `item` counts through the grid.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tinycore.backend import LinearKernel, LLVMRenderer, Ops, UOp, llvm_type, scratch_layout
+
+ENTRY = "kernel"
+
+
+class CPURenderer(LLVMRenderer):
+    def __init__(self, kernel: LinearKernel, calling_convention: str) -> None:
+        super().__init__(kernel)
+        self._calling_convention = calling_convention
+        self._scratch = scratch_layout(kernel).offsets
+
+    def _read(self, position: int, kind: str) -> str:
+        address = self.emit(f"getelementptr i64, ptr %arguments, i64 {position}")
+        return self.emit(f"load {kind}, ptr {address}")
+
+    def argument(self, node: UOp) -> str:
+        if node.op is Ops.PARAM:
+            return self._read(node.arg[0], "ptr")
+        if node.op is Ops.SCRATCH:
+            return self.emit(f"getelementptr i8, ptr %scratch, i64 {self._scratch[node.arg[0]]}")
+        if node.op is Ops.RANGE:
+            inner = self.kernel.grid[self.kernel.grid.index(node) + 1 :]
+            quotient = self.emit(f"udiv i64 %item, {math.prod(x.src[0].arg for x in inner)}")
+            return self.emit(f"urem i64 {quotient}, {node.src[0].arg}")
+        names = [variable.arg[0] for variable in self.kernel.variables]
+        wide, narrow = ("double", "fptrunc") if node.dtype.kind == "f" else ("i64", "trunc")
+        value = self._read(self.kernel.buffer_count + names.index(node.arg[0]), wide)
+        if node.dtype.bits == 64:
+            return value
+        return self.emit(f"{narrow} {wide} {value} to {llvm_type(node.dtype)}")
+
+    def function(self, body: str) -> str:
+        return (
+            f"; {self.kernel.name}\n"
+            f"define {self._calling_convention} void @{ENTRY}(ptr %arguments, i64 %item, ptr %scratch)"
+            f' nounwind "no-builtins" "probe-stack"="inline-asm" "prefer-vector-width"="512" {{\n{body}\n}}'
+        )
