@@ -7,7 +7,9 @@ from tinycore.options import Context, getenv
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.selection import Device
 from tinycore.tensor.autograd import no_grad
+from tinycore.tensor.jit import TinyJit
 from tinycore.tensor.tensor import Tensor
+from tinycore.tensor.trace import JitError
 
 __all__ = [
     "Context",
@@ -15,7 +17,9 @@ __all__ = [
     "Device",
     "DeviceError",
     "GlobalCounters",
+    "JitError",
     "Tensor",
+    "TinyJit",
     "Variable",
     "dtypes",
     "getenv",

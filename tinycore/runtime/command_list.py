@@ -18,7 +18,7 @@ from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.plugins import manager
 from tinycore.runtime.programs import load_kernel
 from tinycore.runtime.selection import open_device
-from tinycore.schedule.commands import Move, Run, Step
+from tinycore.schedule.commands import Move, Run, Step, renumbered
 from tinycore.schedule.memory import drop_dead_steps, plan_memory
 from tinycore.symbolic.affine import combine
 from tinycore.symbolic.simplify import simplify
@@ -84,6 +84,13 @@ class CommandList:
         if isinstance(step, Move):
             return Copy(slots[0], slots[1], step.nbytes)
         return Launch(load_kernel(step.kernel, self.device_name).handle, slots, step.scalars)
+
+    def outline(self) -> list[object]:
+        """Equal for two lists that do the same to their buffers."""
+        order = {slot: None for step in self._steps for slot in step.buffers}
+        numbers = {slot: number for number, slot in enumerate(order)}
+        steps = (renumbered(step, numbers.__getitem__) for step in self._steps)
+        return [(step.kernel.graph, *step[1:]) if isinstance(step, Run) else step for step in steps]
 
     def run(self, buffers: Sequence[Buffer], scalars: Scalars = ()) -> None:
         if not self._commands:

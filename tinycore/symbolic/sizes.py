@@ -84,7 +84,7 @@ def evaluate(size: Size, values: Mapping[UOp, int] | None = None) -> int:
     known = dict(values or {})
     for node in toposort(size, lambda node: () if node.op is Ops.BIND else node.src):
         if node.op in (Ops.CONST, Ops.BIND):
-            known[node] = (node.src[1] if node.src else node).arg
+            known.setdefault(node, (node.src[1] if node.src else node).arg)
         elif node.op is Ops.AFFINE:
             known[node] = node.arg[1] + sum([k * known[x] for k, x in zip(node.arg[0], node.src)])
         elif node.op is not Ops.VARIABLE:

@@ -14,7 +14,7 @@ from tinycore.schedule.commands import Move
 from tinycore.schedule.fusion import stored_as
 from tinycore.symbolic.sizes import capacity
 from tinycore.tensor.plans import FlatGraph, plan_for
-from tinycore.tensor.trace import Ran, ScalarSource, Transferred, active_trace, recorder
+from tinycore.tensor.trace import Ran, ScalarSource, Transferred, recorder, untraced
 from tinycore.tensor.value import Value
 
 
@@ -36,7 +36,7 @@ def copy_of(source: Buffer, device: str) -> Buffer:
                 Ran(device, [Move((0, 1), copy.nbytes)], [copy.serial, source.serial], {}, [])
             )
         else:
-            trace.events.append(Transferred(copy.serial, source.serial))
+            trace.events.append(Transferred((copy.serial, source.serial)))
     return copy
 
 
@@ -45,6 +45,15 @@ def preserve(old: weakref.ref[Value]) -> None:
     value = old()
     if value is not None and value.buffer is not None:
         value.buffer = copy_of(value.buffer, value.device)
+
+
+def make_writable(value: Value) -> None:
+    """Give `value` a buffer that it shares with nothing."""
+    if value.buffer is None or value.buffer.readonly:
+        with untraced():
+            realize([value])
+            if value.buffer is not None and value.buffer.readonly:
+                value.buffer = copy_of(value.buffer, value.device)
 
 
 def _seen_through_reshapes(value: Value) -> Value:
@@ -135,6 +144,7 @@ class _Job:
         self.inputs = [weakref.ref(value) for value in flat.inputs]
         if (trace := recorder()) is not None:
             trace.note_inputs(flat.inputs)
+            trace.note_slices(walk.nodes)
             trace.note_outputs(list(self.outputs.values()))
 
     def _launch(self) -> None:
@@ -190,13 +200,9 @@ def _advance(values: list[Value]) -> list[Value]:
     if blockers := walk.blockers:
         early = [value for value in blockers if value.serial < walk.captured_from]
         if early:
-            # What was pending before a capture began happens once, and is no part of it.
             del walk
-            token = active_trace.set(None)
-            try:
+            with untraced():  # it was pending before the capture began
                 realize(early)
-            finally:
-                active_trace.reset(token)
             return []
         return [source for value in blockers for source in _transfer(value)]
     job = _Job(walk)

@@ -12,8 +12,8 @@ from tinycore.ir.shape import Shape, shape_of, write
 from tinycore.ir.uop import UOp
 from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
-from tinycore.tensor.realize import realize
-from tinycore.tensor.trace import active_trace
+from tinycore.tensor.realize import make_writable, realize
+from tinycore.tensor.trace import active_trace, recorder
 from tinycore.tensor.value import Value
 
 
@@ -205,6 +205,13 @@ class Storage:
 
     def _writable_buffer(self) -> Buffer | None:
         value = self._value
+        # Replays write where the capture did, so that must be the tensor's own buffer already.
+        if (
+            (trace := recorder()) is not None
+            and value.serial < trace.first_serial
+            and value.home is None
+        ):
+            make_writable(value)
         buffer = value.buffer or value.home
         return None if buffer is None or buffer.readonly else buffer
 
@@ -274,12 +281,17 @@ class Storage:
     @property
     def grad(self) -> Self | None:
         """What `backward` has accumulated, or None."""
+        if self._is_argument and not self._steps_from_root:
+            return self._root.grad
         if (trace := active_trace.get()) is not None and id(self) not in trace.grads_set:
             trace.grads_read.setdefault(id(self), (self, self._grad))
         return self._grad
 
     @grad.setter
     def grad(self, gradient: Self | None) -> None:
+        if self._is_argument and not self._steps_from_root:
+            self._root.grad = gradient
+            return
         if (trace := active_trace.get()) is not None:
             trace.grads_set[id(self)] = self
         self._grad = gradient

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
+from tinycore.ir.ops import Ops
+from tinycore.ir.shape import shape_of, spans_of
 from tinycore.ir.uop import UOp
 from tinycore.runtime.buffer import Buffer
 from tinycore.schedule.commands import Step
+from tinycore.symbolic.bounds import lowest
+from tinycore.symbolic.sizes import canonical
 from tinycore.tensor.value import Value, serials
 
 if TYPE_CHECKING:
@@ -34,8 +39,10 @@ class Ran(NamedTuple):
 
 
 class Transferred(NamedTuple):
-    destination: int
-    source: int
+    """A copy between devices."""
+
+    buffers: tuple[int, int]
+    """The serials of the destination and the source."""
 
 
 class Trace:
@@ -50,6 +57,8 @@ class Trace:
         self.found: dict[int, tuple[Buffer, Storage | None]] = {}
         """The other buffers that it used, each with the tensor that had it."""
         self.overwritten: set[int] = set()
+        self.requirements: dict[UOp, None] = {}
+        """Expressions of variables that must not be negative, for slices to be in bounds."""
         self.born: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
         self.changed: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
         self.watched: dict[int, bool] = {}
@@ -62,6 +71,13 @@ class Trace:
             buffer = value.buffer
             if buffer is not None and buffer.serial not in self.made:
                 self.found.setdefault(buffer.serial, (buffer, self._holder(value)))
+
+    def note_slices(self, nodes: Sequence[UOp]) -> None:
+        for node in (node for node in nodes if node.op is Ops.SHRINK):
+            for (start, length), size in zip(spans_of(node), shape_of(node.src[0])):
+                for margin in map(canonical, (start, length, size - start - length)):
+                    if isinstance(margin, UOp) and lowest(margin) < 0:
+                        self.requirements[margin] = None
 
     @staticmethod
     def _holder(value: Value) -> Storage | None:
@@ -80,6 +96,16 @@ class Trace:
 
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For work that happens once, and is no part of the call being captured."""
+    token = active_trace.set(None)
+    try:
+        yield
+    finally:
+        active_trace.reset(token)
 
 
 def recorder() -> Trace | None:

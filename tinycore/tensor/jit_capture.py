@@ -1,0 +1,290 @@
+"""A recorded call of a jitted function, as command lists that can be bound to new arguments."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tinycore.ir.dtype import DType
+from tinycore.ir.graph import substitute
+from tinycore.ir.shape import Shape
+from tinycore.ir.uop import UOp
+from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.command_list import CommandList
+from tinycore.schedule.commands import Run, Step, renumbered
+from tinycore.symbolic.sizes import evaluate
+from tinycore.tensor.jit_arguments import Arguments, map_leaves
+from tinycore.tensor.realize import make_writable, preserve, realize, scalar_value
+from tinycore.tensor.storage import Storage
+from tinycore.tensor.trace import Ran, ScalarSource, Trace, Transferred
+from tinycore.tensor.value import Value
+
+Place = int | Storage
+"""A tensor: the argument of this number, or always this one."""
+
+
+class Fresh(NamedTuple):
+    """A tensor that each replay makes anew, in the buffer that stands for this serial."""
+
+    serial: int
+    shape: Shape
+    dtype: DType
+
+    @staticmethod
+    def like(tensor: Storage) -> Fresh:
+        buffer = tensor._value.buffer
+        assert buffer is not None
+        return Fresh(buffer.serial, tensor._shape, tensor._dtype)
+
+
+class _Result:
+    """Stands for a tensor in what the function returned."""
+
+    def __init__(self, tensor: Storage) -> None:
+        self.fresh, self.kind = Fresh.like(tensor), type(tensor)
+
+
+class _Segment(NamedTuple):
+    commands: CommandList
+    serials: list[int]
+    scalars: list[ScalarSource]
+
+
+def _segment(
+    events: Sequence[Ran], given: dict[int, Any], fixed: dict[int, Buffer], sizes: dict[int, int]
+) -> _Segment:
+    """Join runs on one device. What is neither `given` at each replay nor `fixed` is a temporary."""
+    used = list(dict.fromkeys(serial for event in events for serial in event.buffers))
+    serials = [serial for serial in used if serial in given]
+    slots = {serial: slot for slot, serial in enumerate(dict.fromkeys(serials + used))}
+    temporaries = {slots[x]: sizes[x] for x in used if x not in given and x not in fixed}
+    unused = itertools.count(len(slots))
+    steps: list[Step] = []
+    scalars: list[ScalarSource] = []
+    for event in events:
+        new = dict(enumerate(slots[serial] for serial in event.buffers))
+        for slot, nbytes in event.temporaries.items():
+            new[slot] = next(unused)
+            temporaries[new[slot]] = nbytes
+        numbers = []
+        for source in event.scalars:
+            known = isinstance(source, UOp) and source in scalars
+            numbers.append(scalars.index(source) if known else len(scalars))
+            scalars += [source] * (not known)
+        for step in event.steps:
+            step = renumbered(step, new.__getitem__)
+            if isinstance(step, Run):
+                step = step._replace(scalars=tuple([numbers[i] for i in step.scalars]))
+            steps.append(step)
+    constants = {slots[serial]: fixed[serial] for serial in used if serial in fixed}
+    commands = CommandList(events[0].device, steps, len(serials), temporaries, constants)
+    return _Segment(commands, serials, scalars)
+
+
+def _layout(tensor: Storage | None) -> tuple[object, ...] | None:
+    if tensor is None:
+        return None
+    return tensor._shape, tensor._dtype, tensor._device, tensor._base is not None and id(tensor)
+
+
+class Capture:
+    """Its inputs are the arguments' bases, then the gradients that the function read."""
+
+    def __init__(self, trace: Trace, arguments: Arguments, returned: Any) -> None:
+        inputs = list(arguments.bases)
+        self._bindings = list(arguments.bindings)
+        self._requirements = list(trace.requirements)
+        self._pinned = [(i, weakref.ref(x)) for i, x in enumerate(inputs) if trace.watched[id(x)]]
+
+        def place(tensor: Storage) -> Place:
+            return next((i for i, given in enumerate(inputs) if given is tensor), tensor)
+
+        read = [pair for key, pair in trace.grads_read.items() if key not in trace.born]
+        self._grads_read = [(place(leaf), _layout(grad)) for leaf, grad in read]
+        inputs += [grad._root for _, grad in read if grad is not None]
+        numbers = {id(tensor): number for number, tensor in reversed(list(enumerate(inputs)))}
+        self._distinct_inputs = len(numbers)
+
+        self._input_of: dict[int, int] = {}
+        self._fixed: dict[int, Buffer] = {}
+        self._captured: list[tuple[Storage, Buffer]] = []
+        written: dict[int, Place] = {}
+        for serial, (buffer, holder) in trace.found.items():
+            if id(holder) in numbers:
+                self._input_of[serial] = numbers[id(holder)]
+            else:
+                self._fixed[serial] = buffer
+                self._captured += [(holder, buffer)] if holder is not None else []
+            if serial in trace.overwritten and holder is not None:
+                written[id(holder)] = numbers.get(id(holder), holder)
+        self._written = list(written.values())
+        self._captured_ids = {id(tensor) for tensor, _ in self._captured}
+
+        outputs: list[Fresh] = []
+
+        def is_made(tensor: Storage) -> bool:
+            buffer = tensor._value.buffer
+            return tensor._base is None and buffer is not None and buffer.serial in trace.made
+
+        def output(tensor: Storage) -> Fresh:
+            outputs.append(Fresh.like(tensor))
+            return outputs[-1]
+
+        results: dict[int, _Result] = {}
+
+        def stand_in(x: Any) -> Any:
+            if isinstance(x, Storage) and id(x) not in results:
+                results[id(x)] = _Result(x)
+                output(x)
+            return results.get(id(x), x)
+
+        self._returned = map_leaves(returned, stand_in)
+        self._grads_set: list[tuple[Place, Fresh | Place | None]] = []
+        for leaf in trace.grads_set.values():
+            grad = leaf._grad
+            source = (
+                None
+                if grad is None
+                else output(grad)
+                if is_made(grad)
+                else numbers.get(id(grad), grad)
+            )
+            self._grads_set.append((numbers.get(id(leaf), leaf), source))
+        taken = {fresh.serial for fresh in outputs}
+        self._kept = [
+            (weakref.ref(tensor), output(tensor))
+            for tensor in {**trace.born, **trace.changed}.values()
+            if is_made(tensor) and Fresh.like(tensor).serial not in taken
+        ]
+        self._plan(trace, [fresh.serial for fresh in outputs])
+
+    def _plan(self, trace: Trace, outputs: list[int]) -> None:
+        groups = [
+            list(group)
+            for _, group in itertools.groupby(
+                trace.events, lambda x: x.device if isinstance(x, Ran) else id(x)
+            )
+        ]
+        # What passes between command lists cannot be a temporary of one.
+        users = Counter(
+            serial for group in groups for serial in {x for event in group for x in event.buffers}
+        )
+        moved = [
+            x for event in trace.events if isinstance(event, Transferred) for x in event.buffers
+        ]
+        shared = [serial for serial, count in users.items() if count > 1]
+        self._allocations = {x: trace.made[x] for x in outputs + moved + shared if x in trace.made}
+        given = {**self._allocations, **self._input_of}
+        sizes = {serial: nbytes for serial, (_, nbytes) in trace.made.items()}
+        self._segments = [
+            group[0]
+            if isinstance(group[0], Transferred)
+            else _segment([x for x in group if isinstance(x, Ran)], given, self._fixed, sizes)
+            for group in groups
+        ]
+
+    def inputs_for(self, arguments: Arguments) -> list[Storage] | None:
+        """The inputs, realized, if this capture does what a call with `arguments` would."""
+        inputs = list(arguments.bases)
+        if any(inputs[number] is not tensor() for number, tensor in self._pinned):
+            return None
+        for place, layout in self._grads_read:
+            grad = (inputs[place] if isinstance(place, int) else place)._grad
+            if _layout(grad) != layout:
+                return None
+            inputs += [] if grad is None else [grad._root]
+        ids = set(map(id, inputs))
+        if len(ids) != self._distinct_inputs or not ids.isdisjoint(self._captured_ids):
+            return None
+        if self._requirements:
+            values = {old: new.src[1].arg for old, new in zip(self._bindings, arguments.bindings)}
+            if any(evaluate(size, values) < 0 for size in self._requirements):
+                return None
+        pending = [tensor._value for tensor in inputs if tensor._value.buffer is None]
+        stale = [pair for pair in self._captured if pair[0]._value.buffer is not pair[1]]
+        if pending or stale:
+            realize(pending + [tensor._root._value for tensor, _ in stale])
+        return (
+            None if any(tensor._value.buffer is not buffer for tensor, buffer in stale) else inputs
+        )
+
+    def replay(self, arguments: Arguments, inputs: list[Storage]) -> Any:
+        rebound = dict(zip(self._bindings, arguments.bindings))
+        buffers = {serial: Buffer(*what) for serial, what in self._allocations.items()}
+        for place in self._written:
+            _next_version(inputs[place] if isinstance(place, int) else place)
+        for serial, number in self._input_of.items():
+            buffers[serial] = inputs[number]._value.buffer  # type: ignore[assignment]
+        for segment in self._segments:
+            if isinstance(segment, Transferred):
+                destination, source = (buffers.get(x) or self._fixed[x] for x in segment.buffers)
+                destination.copy_from(source)
+                continue
+            scalars = [
+                scalar_value(rebound.get(x, x) if isinstance(x, UOp) else x)
+                for x in segment.scalars
+            ]
+            segment.commands.run([buffers[serial] for serial in segment.serials], scalars)
+
+        def rebind(size: Any) -> Any:
+            return substitute(size, rebound) if isinstance(size, UOp) else size
+
+        def value_of(fresh: Fresh) -> Value:
+            buffer, shape = (
+                buffers[fresh.serial],
+                tuple(map(rebind, fresh.shape)) if rebound else fresh.shape,
+            )
+            return Value(shape, fresh.dtype, buffer.device, buffer=buffer)
+
+        for reference, fresh in self._kept:
+            if (tensor := reference()) is not None:
+                tensor._become(value_of(fresh))
+        for place, source in self._grads_set:
+            leaf = inputs[place] if isinstance(place, int) else place
+            if isinstance(source, Fresh):
+                leaf._grad = leaf._holding(value_of(source))
+            else:
+                leaf._grad = inputs[source] if isinstance(source, int) else source
+        made: dict[_Result, Storage] = {}
+
+        def result(x: Any) -> Any:
+            if isinstance(x, _Result):
+                if x not in made:
+                    made[x] = x.kind._holding(value_of(x.fresh))
+                return made[x]
+            return rebind(x)
+
+        return map_leaves(self._returned, result)
+
+    def describe(self) -> dict[str, object]:
+        """What two captures have in common if they do the same, by what to call a difference."""
+        segments = [segment for segment in self._segments if isinstance(segment, _Segment)]
+        held = {buffer for _, buffer in self._captured}
+        numbered = {binding: ("variable", i) for i, binding in enumerate(self._bindings)}
+
+        def contents(buffer: Buffer) -> bytearray:
+            buffer.read_into(memoryview(data := bytearray(buffer.nbytes)))
+            return data
+
+        return {
+            "kernels or constants": [segment.commands.outline() for segment in segments],
+            "scalars": [repr(numbered.get(x, x)) for segment in segments for x in segment.scalars],  # type: ignore[arg-type]
+            "tensors from outside": [id(tensor) for tensor, _ in self._captured],
+            "tensors made from Python data": [
+                contents(x) for x in self._fixed.values() if x not in held
+            ],
+            "returned values": repr(
+                map_leaves(self._returned, lambda x: "" if isinstance(x, _Result | UOp) else x)
+            ),
+        }
+
+
+def _next_version(tensor: Storage) -> None:
+    """Ready a tensor to be overwritten by a replay."""
+    make_writable(tensor._value)
+    old = weakref.ref(tensor._value)
+    tensor._adopt(Value(tensor._shape, tensor._dtype, tensor._device, buffer=tensor._value.buffer))
+    preserve(old)
