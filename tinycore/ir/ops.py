@@ -34,6 +34,7 @@ class Ops(IntEnum):
     ARGSORT = auto()  # unsigned keys: the stable ascending order along the last axis
     RANK = auto()  # digits; their count: where a stable sort along the last axis puts each
     CONTIGUOUS = auto()  # x: gets a buffer
+    WAIT = auto()  # x, *earlier: x, read only once the others are computed. All get buffers.
     DETACH = auto()  # x: passes no gradient
     COPY = auto()  # value; the device that it moves to
 

@@ -20,7 +20,9 @@ from tinycore.symbolic.sizes import capacity
 
 WRITES = frozenset({Ops.AFTER, Ops.SCATTER})
 _OWN_KERNEL = WRITES | {Ops.SCAN, Ops.RANK}
-_STORED = _OWN_KERNEL | {Ops.PARAM, Ops.CONTIGUOUS}
+BUFFER_VIEWS = frozenset({Ops.PARAM, Ops.CONTIGUOUS, Ops.WAIT})
+"""They need no kernel: each is a buffer that is there already."""
+_STORED = _OWN_KERNEL | BUFFER_VIEWS
 
 # In units of one add.
 _OP_COSTS = dict.fromkeys(TRANSCENDENTAL, 16) | {Ops.BITCAST: 0, Ops.DIV: 3, Ops.SQRT: 3}
@@ -51,7 +53,7 @@ class _Use(NamedTuple):
 
 def stored_as(node: UOp) -> UOp:
     """The node whose buffer also holds `node`."""
-    while node.op is Ops.CONTIGUOUS or (
+    while node.op in (Ops.CONTIGUOUS, Ops.WAIT) or (
         node.op is Ops.RESHAPE
         and all(isinstance(size, int) for size in shape_of(node) + shape_of(node.src[0]))
     ):
@@ -156,9 +158,9 @@ class _Chooser:
 
     def visit(self, node: UOp) -> None:
         uses = list(self.uses.pop(node, ()))
-        if node.op is Ops.CONTIGUOUS:
-            self.buffers.add(stored_as(node))
-        if node.op in (Ops.CONTIGUOUS, Ops.PARAM) or not (uses or node in self.buffers):
+        if node.op in BUFFER_VIEWS:
+            self.buffers.update(map(stored_as, operands(node)))
+        if node.op in BUFFER_VIEWS or not (uses or node in self.buffers):
             return
         below = operands(node)
         if node.op in WRITES:

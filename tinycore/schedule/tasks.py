@@ -14,7 +14,7 @@ from tinycore.ir.spec import Level, verify
 from tinycore.ir.uop import UOp
 from tinycore.lru import LRU
 from tinycore.options import options
-from tinycore.schedule.fusion import WRITES, stored_as
+from tinycore.schedule.fusion import BUFFER_VIEWS, WRITES, stored_as
 from tinycore.schedule.kernel import Kernel, describe
 from tinycore.schedule.rangeify import rangeify
 from tinycore.schedule.reshape_loops import reshape_loops
@@ -34,27 +34,29 @@ class Task:
     inputs: tuple[UOp, ...] = ()
     variables: tuple[UOp, ...] = ()
     base: UOp | None = None
+    waits_for: tuple[UOp, ...] = ()
 
     @property
     def reads(self) -> set[UOp]:
-        return {*self.inputs} if self.base is None else {*self.inputs, self.base}
+        return {*self.inputs, *self.waits_for, *([] if self.base is None else [self.base])}
 
 
 def nbytes(node: UOp) -> int:
     return capacity(shape_of(node)) * node.dtype.itemsize
 
 
-def _cut_out(root: UOp, buffers: Container[UOp], slots: dict[UOp, int]) -> UOp:
+def _cut_out(root: UOp, buffers: Container[UOp], slots: dict[UOp, int], waits: list[UOp]) -> UOp:
     """The graph from `root` to the nearest buffers, which become PARAMs and are added to `slots`."""
 
     def is_buffer(node: UOp) -> bool:
-        return node.op in (Ops.PARAM, Ops.CONTIGUOUS) or node in buffers
+        return node.op in BUFFER_VIEWS or node in buffers
 
     def cut(node: UOp) -> UOp:
         edge = toposort(node, lambda below: () if is_buffer(below) else below.src)
         return substitute(node, {x: as_param(x) for x in edge if is_buffer(x)})
 
     def as_param(node: UOp) -> UOp:
+        waits.extend(map(stored_as, node.src[1:] if node.op is Ops.WAIT else ()))
         slot = slots.setdefault(stored_as(node), max(slots.values(), default=0) + 1)
         return param(slot, node.dtype, shape_of(node))
 
@@ -102,10 +104,13 @@ def _task(root: UOp, buffers: Container[UOp]) -> Task:
         return Task(root, base=base)
     # A scatter that reads its base gets it as a second buffer, which `order` then has to copy.
     slots = {base: 0} if base is not None and root.op is Ops.AFTER else {}
-    graph = _cut_out(root, buffers, slots)
+    waits: list[UOp] = []
+    graph = _cut_out(root, buffers, slots, waits)
     inputs = tuple([node for node, slot in slots.items() if slot])
     kernel, variables = _kernel_for(graph, 1 + len(inputs))
-    return Task(root, None if kernel.graph is NOTHING else kernel, inputs, variables, base)
+    return Task(
+        root, None if kernel.graph is NOTHING else kernel, inputs, variables, base, tuple(waits)
+    )
 
 
 def make_tasks(nodes: Sequence[UOp]) -> Iterator[Task]:
