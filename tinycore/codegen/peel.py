@@ -40,18 +40,15 @@ def _limit_on(loop: UOp, condition: UOp, outside: frozenset[UOp]) -> tuple[int, 
     k = terms.pop(loop, 0)
     if k == 0 or any(loop in ranges_of(atom) for atom in terms):
         return None
-    inner = {atom: j for atom, j in terms.items() if not _is_known(atom, outside)}
+    inner = {atom: j for atom, j in terms.items() if not ranges_of(atom) <= outside}
     outer = {atom: j for atom, j in terms.items() if atom not in inner}
     return k, limit[1] - constant - bounds(build(inner))[1] - build(outer)
 
 
-def _is_known(atom: UOp, outside: frozenset[UOp]) -> bool:
-    return ranges_of(atom) <= outside
-
-
 def _peel(closer: UOp) -> UOp:
     body, loop = closer.src
-    size, outside = size_of(loop), ranges_of(closer)
+    size = size_of(loop)
+    outside = frozenset(x for x in ranges_of(closer) if kind_of(x) not in LANE_KINDS)
     start: Size = 0
     stop: Size = size
     holding = {}

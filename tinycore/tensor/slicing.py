@@ -1,8 +1,7 @@
 """Basic indexing as movement ops: ints, slices, None and Ellipsis, any of them with Variables.
 
 Fixed slice bounds are clamped as in Python. Symbolic ones are not, so that `x[pos : pos + n]` has
-the size `n`: their present values must fit. A replay of a jitted function skips that check, so a
-span that is not known to fit is taken from a padded axis, where it reads 0 and writes nothing.
+the size `n`: their present values must fit. A jitted function checks that again before each replay.
 """
 
 from __future__ import annotations
@@ -11,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tinycore.ir.shape import Shape, flip, pad, reshape, shape_of, shrink, window
+from tinycore.ir.shape import Shape, flip, reshape, shape_of, shrink, window
 from tinycore.ir.uop import Size, UOp
-from tinycore.symbolic.bounds import highest, lowest
+from tinycore.symbolic.bounds import highest
 from tinycore.symbolic.sizes import always_at_most, canonical, ceil_div, clamp, evaluate, maximum
 from tinycore.tensor.arguments import as_size
 
@@ -32,25 +31,16 @@ def is_basic(key: Any) -> bool:
 
 
 def take_spans(node: UOp, spans: list[Span]) -> UOp:
-    """A shrink that stays inside `node` for every value of the Variables."""
+    """A shrink, after checking that the present values of its Variables keep it inside `node`."""
     shape = shape_of(node)
-    frames: list[Span] = []
-    inside: list[Span] = []
     for axis, (size, (start, length)) in enumerate(zip(shape, spans)):
-        frame: Span = (0, size)
-        if lowest(start) < 0 or lowest(length) < 0 or not always_at_most(start + length, size):
-            first, count = evaluate(start), evaluate(length)
-            if first < 0 or count < 0 or first + count > evaluate(size):
-                raise IndexError(
-                    f"positions {first} to {first + count} are out of range for axis {axis} of "
-                    f"the shape {shape}"
-                )
-            before, length = max(-lowest(start), 0), maximum(length, 0)
-            frame = (before, before + max(highest(size), highest(start) + highest(length)))
-            start = canonical(start + before)
-        frames.append(frame)
-        inside.append((start, length))
-    return shrink(pad(node, frames), inside)
+        first, count = evaluate(start), evaluate(length)
+        if first < 0 or count < 0 or first + count > evaluate(size):
+            raise IndexError(
+                f"positions {first} to {first + count} are out of range for axis {axis} of "
+                f"the shape {shape}"
+            )
+    return shrink(node, spans)
 
 
 def _from_front(position: Size, size: Size) -> Size:
