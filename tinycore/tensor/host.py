@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import numbers
 import os
 from typing import Any, Self
 
@@ -21,6 +23,7 @@ from tinycore.tensor.trace import JitError, recorder
 from tinycore.tensor.value import Value
 
 DTypeLike = DType | str
+_MOST_AXES = 64  # of a NumPy array
 
 
 def to_dtype(dtype: DTypeLike) -> DType:
@@ -36,21 +39,47 @@ def _dtype_of(array: Array) -> DType:
     return dtype_named(array.dtype.name)
 
 
-def _from_sequence(data: Any, dtype: DType | None) -> tuple[Array, DType]:
-    array = np.array(data)
+def _refuse_tensors(data: Any) -> None:
+    """NumPy would read them one by one, and their gradients would be lost."""
+    level = [data]
+    for _ in range(_MOST_AXES):
+        kinds = set(map(type, level))
+        if any(issubclass(kind, Storage) for kind in kinds):
+            raise TypeError("cannot make a tensor from a list of tensors; use Tensor.stack")
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            return
+        level = list(itertools.chain.from_iterable(x for x in level if isinstance(x, list | tuple)))
+
+
+def _as_array(data: Any, dtype: DType | None) -> Array:
+    _refuse_tensors(data)
+    try:
+        array = np.array(data)
+    except ValueError:
+        raise ValueError(
+            "cannot make a tensor from ragged lists: all at one depth must have one length"
+        ) from None
     if dtype is dtypes.uint64 and array.dtype.kind == "f" and array.size and array.min() >= 0:
-        array = np.array(data, np.uint64)  # NumPy takes a mix of small and huge ints for floats
-    _dtype_of(array)
-    if dtype is None:
-        dtype = {"b": dtypes.bool, "f": dtypes.default_float}.get(
-            array.dtype.kind, dtypes.default_int
-        )
-        if (
-            dtype.kind == "i"
-            and array.size
-            and not dtype.min <= array.min() <= array.max() <= dtype.max
-        ):
-            dtype = _dtype_of(array)
+        return np.array(data, np.uint64)  # NumPy takes a mix of small and huge ints for floats
+    if array.dtype.kind in "biuf":
+        return array
+    for item in np.array(data, object).flat:
+        if not isinstance(item, numbers.Real | np.bool_):
+            raise TypeError(f"a tensor holds real numbers, not a {type(item).__name__}")
+    whole = all(isinstance(item, numbers.Integral) for item in array.flat)
+    if whole and (dtype is None or dtype.kind in "iu"):
+        raise OverflowError("no integer dtype holds these numbers; ask for a float dtype")
+    return array.astype(np.float64)
+
+
+def _from_sequence(data: Any, dtype: DType | None) -> tuple[Array, DType]:
+    array = _as_array(data, dtype)
+    if dtype is not None:
+        return array, dtype
+    dtype = {"b": dtypes.bool, "f": dtypes.default_float}.get(array.dtype.kind, dtypes.default_int)
+    if dtype.kind == "i" and array.size:
+        fits = dtype.min <= int(array.min()) and int(array.max()) <= dtype.max
+        dtype = dtype if fits else _dtype_of(array)
     return array, dtype
 
 
@@ -62,6 +91,8 @@ def value_from_buffer(buffer: Buffer, shape: Shape, dtype: DType) -> Value:
 
 def _upload(array: Array, dtype: DType, device: str) -> Value:
     stored = np.ascontiguousarray(encode(convert(array, dtype), dtype))
+    if dtype is dtypes.bool:
+        stored = stored.view(np.uint8) != 0  # a view of other bytes may hold more than 0 and 1
     buffer = Buffer.holding(device, stored.reshape(-1).view(np.uint8).data)
     return value_from_buffer(buffer, array.shape, dtype)
 

@@ -12,6 +12,7 @@ from tinycore.ir.shape import Shape, shape_of, write
 from tinycore.ir.uop import UOp
 from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
+from tinycore.tensor.checking import check
 from tinycore.tensor.realize import make_writable, realize
 from tinycore.tensor.trace import active_trace, recorder
 from tinycore.tensor.value import Value
@@ -89,7 +90,10 @@ class Storage:
                     "move one with .to(device)"
                 )
             tracked = tracked or other._value.tracked
-        if tracked and options().NO_GRAD:
+        settings = options()
+        if settings.CHECK:
+            check(node, self._device)
+        if tracked and settings.NO_GRAD:
             node, tracked = UOp(Ops.DETACH, node.dtype, (node,)), False
         value = Value(shape_of(node), node.dtype, self._device, node)
         value.tracked = tracked and node.dtype.kind == "f" and node.op is not Ops.DETACH
