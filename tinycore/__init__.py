@@ -1,5 +1,6 @@
 """A lazy tensor library and compiler whose hardware targets are plugins."""
 
+from tinycore import nn
 from tinycore.backend.contract import DeviceError
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.uop import Variable
@@ -7,6 +8,7 @@ from tinycore.options import Context, getenv
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.selection import Device
 from tinycore.tensor.autograd import no_grad
+from tinycore.tensor.gradient_custom import checkpoint, custom_gradient
 from tinycore.tensor.jit import TinyJit
 from tinycore.tensor.tensor import Tensor
 from tinycore.tensor.trace import JitError
@@ -21,7 +23,10 @@ __all__ = [
     "Tensor",
     "TinyJit",
     "Variable",
+    "checkpoint",
+    "custom_gradient",
     "dtypes",
     "getenv",
+    "nn",
     "no_grad",
 ]

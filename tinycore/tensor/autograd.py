@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -16,8 +17,8 @@ from tinycore.tensor.protocols import Protocols
 from tinycore.tensor.storage import Storage
 from tinycore.tensor.value import Value
 
-# For each loss that `backward` was called on, the serials of the leaves that it reached.
-_differentiated: weakref.WeakKeyDictionary[Value, set[int]] = weakref.WeakKeyDictionary()
+# By serial, the Values that `backward` has passed through and that still have their history.
+_differentiated: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()
 
 
 def no_grad() -> Context:
@@ -30,14 +31,23 @@ def end_history(parameters: Iterable[Storage]) -> None:
 
     Otherwise a loss that is still held would hold every activation, and a copy of each parameter.
     """
-    leaves = {parameter._value for parameter in parameters}
-    serials = {leaf.serial for leaf in leaves}
-    losses = [loss for loss, reached in list(_differentiated.items()) if reached & serials]
-    for loss in losses:
-        _differentiated[loss] -= serials
-        if not _differentiated[loss]:
-            del _differentiated[loss]
-    cut_history(losses, leaves)
+    roots = [value for ref in _differentiated.valuerefs() if (value := ref()) is not None]
+    for value in cut_history(roots, {parameter._value for parameter in parameters}):
+        _differentiated.pop(value.serial, None)
+
+
+def _first_held(refs: Sequence[weakref.ref[Value]], start: int) -> Value | None:
+    values = (refs[i]() for i in range(start, len(refs)))
+    return next((x for x in values if x is not None and x.is_current and x.buffer is None), None)
+
+
+def compute_along(leaders: Iterable[Value], followers: Sequence[Value]) -> None:
+    """Whenever one of `leaders` is computed, so are those `followers` that a tensor still has."""
+    refs = [weakref.ref(value) for value in followers]
+    for position, value in enumerate(followers[:-1]):
+        value.companion = functools.partial(_first_held, refs, position + 1)
+    for value in leaders:
+        value.companion = functools.partial(_first_held, refs, 0)
 
 
 def _takes_gradient(value: Value) -> bool:
@@ -47,6 +57,10 @@ def _takes_gradient(value: Value) -> bool:
         and tensor._requires_grad is not False
         and (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device)
     )
+
+
+def _is_held_number(value: Value) -> bool:
+    return value.is_current and not value.is_view and all(size == 1 for size in value.shape)
 
 
 def _stored_gradient(inputs: Sequence[Value], needed: Sequence[bool], of: Gradients) -> Gradients:
@@ -135,8 +149,8 @@ class Autograd(Protocols, metaclass=_Modes):
         history = History([root])
         leaves = [value for value in history.values if value.is_leaf]
         wanted = leaves or [value for value in history.values if value.is_current]
-        found = history.gradients({root: seed}, dict.fromkeys(filter(_takes_gradient, wanted)))
-        loss = self._root._value
+        targets = dict.fromkeys(filter(_takes_gradient, wanted))
+        found, totals = history.gradients({root: seed}, targets), []
         for value, node in found.items():
             if (tensor := value.tensor) is None:
                 continue
@@ -147,11 +161,14 @@ class Autograd(Protocols, metaclass=_Modes):
                         f"{old.shape} on {old.device}; set that to None first"
                     )
                 node = old.uop.cast(node.dtype) + node
-            total = self._constant(UOp(Ops.DETACH, node.dtype, (node,)), value.device)
-            total._value.companion = weakref.ref(loss)
-            tensor.grad = total
+            tensor.grad = total = self._constant(UOp(Ops.DETACH, node.dtype, (node,)), value.device)
+            totals.append(total._value)
+        # A loss, or a term of it, that stayed lazy through a step would repeat the forward pass.
+        path, loss = history.depending_on(targets), self._root._value
+        terms = [x for x in reversed(path) if x is not loss and _is_held_number(x)]
+        compute_along(totals, [loss, *terms])
         if leaves:
-            _differentiated.setdefault(loss, set()).update(leaf.serial for leaf in leaves)
+            _differentiated.update({value.serial: value for value in path})
         return self
 
     def contiguous_backward(self) -> Self:

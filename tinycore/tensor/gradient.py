@@ -16,11 +16,11 @@ from tinycore.ir.graph import toposort
 from tinycore.ir.ops import MOVEMENT, Ops
 from tinycore.ir.shape import reshape, shape_of, tensor_sources
 from tinycore.ir.uop import UOp
-from tinycore.tensor import gradient_reductions, gradient_rules
+from tinycore.tensor import gradient_reductions, gradient_rules, gradient_windows
 from tinycore.tensor.gradient_rules import Gradients, Step, summed, zeros_like
 from tinycore.tensor.value import Value
 
-rules = gradient_rules.rules + gradient_reductions.rules
+rules = gradient_windows.rules + gradient_rules.rules + gradient_reductions.rules
 
 
 @dataclass(eq=False)
@@ -38,7 +38,9 @@ class CustomGradient:
 
 
 def _operands(node: UOp) -> Sequence[UOp]:
-    return (node.src[0], node.src[1].src[1]) if node.op is Ops.AFTER else tensor_sources(node)
+    if node.op is Ops.AFTER:
+        return node.src[0], node.src[1].src[1]
+    return node.src[:1] if node.op is Ops.WAIT else tensor_sources(node)
 
 
 def _differentiable_operands(node: UOp) -> list[UOp]:
@@ -185,9 +187,10 @@ def differentiate(seeds: Mapping[Value, UOp], targets: Sequence[Value]) -> list[
     return [found[x] if x in found else zeros_like(x.node) for x in targets]
 
 
-def cut_history(roots: Iterable[Value], leaves: Collection[Value]) -> None:
-    """Detach all that lies between `leaves` and `roots`, so that it stops keeping them alive."""
-    for value in History(roots).depending_on(leaves):
+def cut_history(roots: Iterable[Value], leaves: Collection[Value]) -> list[Value]:
+    """Detach and return all that lies between `leaves` and `roots`."""
+    between = History(roots).depending_on(leaves)
+    for value in between:
         if value.is_view or value.definition is None:
             continue
         value.tracked, value.backward = False, None
@@ -195,3 +198,4 @@ def cut_history(roots: Iterable[Value], leaves: Collection[Value]) -> None:
             value.definition = None
         elif value.definition.op is not Ops.COPY:
             value.definition = UOp(Ops.DETACH, value.dtype, (value.definition,))
+    return between

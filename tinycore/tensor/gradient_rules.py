@@ -69,6 +69,11 @@ def equal(a: UOp, b: UOp | float) -> UOp:
 # Movement.
 
 
+def grown_axes(expansion: UOp) -> list[int]:
+    old = shape_of(expansion.src[0])
+    return [axis for axis, size in enumerate(shape_of(expansion)) if old[axis] == 1 != size]
+
+
 def transposed(node: UOp, x: UOp) -> UOp:
     """Apply the transpose of the movement op `node` to `x`."""
     old = shape_of(node.src[0])
@@ -78,8 +83,7 @@ def transposed(node: UOp, x: UOp) -> UOp:
         case Ops.PERMUTE:
             return permute(x, [node.arg.index(axis) for axis in range(len(old))])
         case Ops.EXPAND:
-            grown = [axis for axis, size in enumerate(shape_of(node)) if old[axis] == 1 != size]
-            return summed(x, grown)
+            return summed(x, grown_axes(node))
         case Ops.SHRINK | Ops.PAD:
             spans = [(start, size) for (start, _), size in zip(spans_of(node), old)]
             return pad(x, spans) if node.op is Ops.SHRINK else shrink(x, spans)
@@ -95,7 +99,7 @@ def movement(ctx: Step, node: UOp) -> Gradients:
     return (transposed(node, ctx.gradient),)
 
 
-@rules.rule(UPat({Ops.CONTIGUOUS}))
+@rules.rule(UPat({Ops.CONTIGUOUS, Ops.WAIT}))
 def identity(ctx: Step) -> Gradients:
     return (ctx.gradient,)
 

@@ -68,7 +68,7 @@ class Value:
         """It is a leaf or depends on one, so its definition is history."""
         self.backward: Callable[..., Any] | None = None
         """A custom gradient, in place of its definition's."""
-        self.companion: weakref.ref[Value] | None = None
+        self.companion: Callable[[], Value | None] | None = None
         """Computed along with this one, if it is still wanted: a gradient's loss."""
 
     @staticmethod
