@@ -19,6 +19,15 @@ _opened: dict[str, contract.Device] = {}
 _opening = threading.RLock()
 
 
+class DiskName(str):
+    """The device of a tensor on DISK. Unlike a name that a user spells, it overwrites no file.
+
+    Operations move their operands to a tensor's device, and must not lose the file by that.
+    """
+
+    __slots__ = ()
+
+
 def _backend_names() -> list[str]:
     return list(dict.fromkeys(entry.name for entry in plugins.entries(plugins.BACKENDS)))
 
@@ -54,7 +63,8 @@ def _canonical(text: str | None, default: str) -> str:
         chosen = DeviceSpec.parse(default)
         if chosen.name == spec.name:
             spec = dataclasses.replace(chosen, index=spec.index)
-    return str(dataclasses.replace(spec, name=plugins.backend(spec.name).name))
+    name = str(dataclasses.replace(spec, name=plugins.backend(spec.name).name))
+    return DiskName(name) if spec.path else name
 
 
 def canonical_name(device: str | None = None) -> str:

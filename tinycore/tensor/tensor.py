@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tinycore.tensor.autograd import Autograd
+from tinycore.tensor.disk import Disk
 
 
-class Tensor(Autograd):
+class Tensor(Disk):
     """An array whose operations are recorded, and are compiled and run when a result is needed."""
 
     __slots__ = ()

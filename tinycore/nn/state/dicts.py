@@ -46,7 +46,7 @@ def _is_machinery(holder: object) -> bool:
 
 
 def get_state_dict(obj: object, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Tensor]:
-    """The tensors in `obj`'s attributes, lists, tuples and dicts, under names like `layers.0.bias`."""
+    """The tensors in `obj`'s attributes, lists, tuples and dicts, named like `layers.0.bias`."""
     found: dict[str, Tensor] = {}
     for name, tensor in _walk(obj, prefix, tensor_type, set()):
         if found.setdefault(name, tensor) is not tensor:

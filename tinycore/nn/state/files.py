@@ -49,7 +49,7 @@ def read(source: Tensor | FileName) -> Contents:
 
 
 def tensor_over(memory: memoryview, shape: tuple[int, ...], dtype: DType) -> Tensor:
-    """A tensor on the default device. It shares `memory`, which never changes, if the device can."""
+    """A tensor on the default device. If it can, it shares `memory`, which never changes."""
     buffer = Buffer.holding(canonical_name(), memory, constant=True)
     return Tensor._holding(value_from_buffer(buffer, shape, dtype))
 

@@ -160,7 +160,7 @@ def safe_save(
     for key, tensor in tensors.items():
         if not isinstance(key, str) or not isinstance(tensor, Tensor):
             raise TypeError(
-                f"safe_save takes tensors named by strings, but {key!r} is a {type(tensor).__name__}"
+                f"safe_save takes tensors by string names, but {key!r} is a {type(tensor).__name__}"
             )
     if _METADATA in tensors:
         raise ValueError(f"the format keeps the name {_METADATA!r} for itself")

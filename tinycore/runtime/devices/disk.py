@@ -1,7 +1,7 @@
 """`DISK:PATH` and `DISK:shm:NAME`: a file or shared memory, mapped into this process.
 
-Only the buffers that `file_buffer` makes lie in the file. What is computed from them lies in
-ordinary memory, and the kernels run on a device that can work on the host's memory.
+Only a FileBuffer lies in the file. What is computed from one lies in ordinary memory, and the
+kernels run on a device that can work on the host's memory.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from tinycore.backend.contract import (
 )
 from tinycore.backend.device_spec import DeviceSpec
 from tinycore.backend.hooks import hookimpl
+from tinycore.runtime.buffer import Buffer
 from tinycore.runtime.selection import REFERENCE, canonical_name, open_device
 
 
@@ -30,7 +31,6 @@ class HostMemory(NamedTuple):
 
     view: memoryview
     for_kernels: Any
-    in_file: bool = False
 
 
 def _kernel_device() -> Device:
@@ -52,10 +52,10 @@ class DiskDevice(Device):
         self._worker = _kernel_device()
         self.compiler = self._worker.compiler
 
-    def handle_for(self, memory: memoryview, in_file: bool = False) -> HostMemory:
+    def handle_for(self, memory: memoryview) -> HostMemory:
         assert isinstance(self._worker, MapsHostMemory)
         mapped = self._worker.map(memory if memory.nbytes else memoryview(bytearray(1)))
-        return HostMemory(memory, mapped, in_file)
+        return HostMemory(memory, mapped)
 
     def allocate(self, nbytes: int) -> HostMemory:
         try:
@@ -84,6 +84,19 @@ class DiskDevice(Device):
         regions = [Region(handle.for_kernels, offset) for handle, offset in buffers]
         self._worker.launch(loaded, regions, scalars)
         self._worker.synchronize()
+
+
+class FileBuffer(Buffer):
+    """Mapped `memory` of the file that `device` names."""
+
+    __slots__ = ("memory",)
+
+    def __init__(self, device: str, memory: memoryview) -> None:
+        self._owner = None
+        disk = open_device(device)
+        assert isinstance(disk, DiskDevice)
+        super().__init__(device, memory.nbytes, Region(disk.handle_for(memory)), memory.readonly)
+        self.memory = memory
 
 
 class DiskBackend(Backend):

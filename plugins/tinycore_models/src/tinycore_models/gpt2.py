@@ -145,10 +145,10 @@ class GPT2:
         return (self.final_norm(last) @ self.head.T)[0].float().realize()
 
     def __call__(self, tokens: Sequence[int], start: int) -> Tensor:
-        """The logits of what follows `tokens`, which follow the first `start` tokens seen before."""
+        """The logits of what follows `tokens`, which follow the first `start` tokens seen."""
         if not tokens or not 0 <= start <= self.context - len(tokens):
             raise ValueError(
-                f"cannot put {len(tokens)} tokens at position {start} of a context of {self.context}"
+                f"cannot put {len(tokens)} tokens at {start} in a context of {self.context}"
             )
         if unknown := [token for token in tokens if not 0 <= token < self.vocabulary]:
             raise ValueError(f"the token {unknown[0]} is not among the model's {self.vocabulary}")

@@ -81,7 +81,7 @@ class ModelFiles:
         return path
 
     def find(self, *choices: str) -> Path:
-        """The first of `choices` that is at hand; failing that, the first that can be downloaded."""
+        """The first of `choices` that is at hand, or else the first that can be downloaded."""
         for source in [self._present] if self._is_local else [self._present, self._download]:
             for file in choices:
                 if (path := source(file)) is not None:
