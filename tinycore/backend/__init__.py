@@ -27,9 +27,9 @@ from tinycore.backend.llvm_renderer import LLVM_OPS, LLVMRenderer, llvm_type
 from tinycore.backend.scratch import scratch_layout
 from tinycore.codegen.accumulate import accumulate_in_memory
 from tinycore.codegen.contraction import Contraction, extent, find_contraction, own_nodes, stage
+from tinycore.codegen.lanes import stride_of
 from tinycore.codegen.linearize import LinearKernel, Loop
 from tinycore.codegen.nest import LoopNest
-from tinycore.codegen.vectors import stride_of
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.graph import toposort
 from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of

@@ -256,6 +256,11 @@ class LLVMRenderer(ABC):
         self._uses_spare = True
         return self.emit(f"select {mask}, ptr {pointer}, ptr %spare")
 
+    def _opaque(self, mask: _Value, node: UOp) -> _Value:
+        """LLVM 22 drops the mask of an x86 load if it knows some lanes and others are unused."""
+        never = self._op(dtypes.bool, f"icmp eq ptr {self._values[node.src[0]].name}, null")
+        return self._arithmetic(Ops.XOR, mask.dtype, mask, self._broadcast(never, mask.dtype.lanes))
+
     def _load(self, node: UOp, position: _Value, mask: _Value) -> _Value:
         dtype, lanes = _in_memory(node.dtype), node.dtype.lanes
         zero, masked = _constant(0, dtype), not _is_true(node.src[2])
@@ -270,6 +275,7 @@ class LLVMRenderer(ABC):
                 dtype, f"masked.gather.{_suffix(dtype)}.v{lanes}p0", pointers, everywhere, zero
             )
         elif masked and mask.dtype.lanes > 1:
+            mask = self._opaque(mask, node)
             pointer = f"ptr align 1 {self._pointer(node, position)}"
             value, masked = (
                 self._call(dtype, f"masked.load.{_suffix(dtype)}.p0", pointer, mask, zero),
@@ -353,8 +359,12 @@ class LLVMRenderer(ABC):
         name, counter = f"loop{next(self._numbers)}", loop.range.dtype
         size, before = self._values[loop.range.src[0]], self._block
         starts = [self._values[carry.src[0]] for carry, _ in loop.updates]
-        enters = self.emit(f"icmp sgt {size}, 0")
-        self.lines.append(f"  br i1 {enters}, label %{name}, label %{name}.done")
+        always_enters = loop.range.src[0].op is Ops.CONST and loop.range.src[0].arg > 0
+        if always_enters:
+            self.lines.append(f"  br label %{name}")
+        else:
+            enters = self.emit(f"icmp sgt {size}, 0")
+            self.lines.append(f"  br i1 {enters}, label %{name}, label %{name}.done")
         self._label(name)
         phis_at = len(self.lines)
         changing = [loop.range, *(carry for carry, _ in loop.updates)]
@@ -371,8 +381,8 @@ class LLVMRenderer(ABC):
         ]
         self.lines[phis_at:phis_at] = [f"  %{name}.{i} = {phi}" for i, phi in enumerate(phis)]
         self._label(f"{name}.done")
-        for carry, phi in zip(changing[1:], phis[1:]):
-            self._values[carry] = self._op(carry.dtype, phi)
+        for carry, phi, last in zip(changing[1:], phis[1:], nexts[1:]):
+            self._values[carry] = last if always_enters else self._op(carry.dtype, phi)
 
     def _render_block(self, block: Iterable[UOp | Loop]) -> None:
         for item in block:

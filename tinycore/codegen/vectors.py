@@ -1,43 +1,17 @@
-"""Takes a kernel with VECTOR ranges; leaves whole vectors.
-
-A load or store whose lanes are neighbours in memory keeps a scalar position. A short or negative
-stride becomes wider loads and a shuffle. Anything else is a gather or a scatter.
-"""
+"""Takes a kernel with VECTOR ranges; leaves whole vectors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
+from tinycore.codegen.lanes import broadcast, stride_of
+from tinycore.codegen.vector_memory import Access
 from tinycore.ir.dtype import index
 from tinycore.ir.graph import toposort
-from tinycore.ir.loops import buffer_of, group, kind_of, ranges_of
+from tinycore.ir.loops import kind_of, ranges_of
 from tinycore.ir.ops import Ops, RangeKind
 from tinycore.ir.uop import UOp, const
 from tinycore.symbolic.affine import affine, build
-from tinycore.symbolic.bounds import bounds
-from tinycore.symbolic.masks import as_limit, clauses, conjoin
+from tinycore.symbolic.masks import as_limit
 from tinycore.symbolic.simplify import simplify
-
-
-def broadcast(x: UOp, lanes: int) -> UOp:
-    if x.dtype.lanes == lanes:
-        return x
-    dtype = x.dtype.vec(lanes)
-    return const(x.arg, dtype) if x.op is Ops.CONST else UOp(Ops.BROADCAST, dtype, (x,))
-
-
-def shuffle(a: UOp, b: UOp, picks: Iterable[int]) -> UOp:
-    picks = tuple(picks)
-    if picks == tuple(range(a.dtype.lanes)):
-        return a
-    return UOp(Ops.SHUFFLE, a.dtype.vec(len(picks)), (a, b), picks)
-
-
-def stride_of(position: UOp, loop: UOp) -> int | None:
-    """How far `position` moves with each step of `loop`, or None if that varies."""
-    terms = affine(position).terms
-    stride = terms.pop(loop, 0)
-    return None if any(loop in ranges_of(atom) for atom in terms) else stride
 
 
 def _lane_of(node: UOp) -> UOp | None:
@@ -47,22 +21,9 @@ def _lane_of(node: UOp) -> UOp | None:
     return lanes[0] if lanes else None
 
 
-def _active_lanes(mask: UOp, lane: UOp) -> tuple[int, int, UOp]:
-    """(first, stop, rest): only these lanes can be on, and they are where `rest` holds."""
-    first, stop, rest = 0, lane.src[0].arg, []
-    for clause in clauses(mask):
-        limit = as_limit(clause)
-        if limit is not None and limit[0] is lane:
-            stop = min(stop, limit[1])
-        elif limit is not None and limit[0] is build({lane: -1}):
-            first = max(first, 1 - limit[1])
-        else:
-            rest.append(clause)
-    return first, stop, conjoin(*rest)
-
-
 class _Vectorizer:
-    def __init__(self) -> None:
+    def __init__(self, graph: UOp) -> None:
+        self.loads = {node for node in toposort(graph) if node.op is Ops.LOAD}
         self.new: dict[UOp, UOp] = {}
 
     def of(self, node: UOp) -> UOp:
@@ -70,11 +31,6 @@ class _Vectorizer:
             if below not in self.new:
                 self.new[below] = self.convert(below)
         return self.new[node]
-
-    def first_position(self, position: UOp, lane: UOp, offset: int = 0) -> UOp:
-        terms, constant = affine(position)
-        terms.pop(lane, None)
-        return self.of(build(terms, constant + offset))
 
     def sum(self, node: UOp, lane: UOp) -> UOp:
         lanes = lane.src[0].arg
@@ -99,65 +55,6 @@ class _Vectorizer:
         del terms[lane]
         return ramp < broadcast(self.of(simplify(limit - build(terms, constant))), lanes)
 
-    def load(self, node: UOp, lane: UOp) -> UOp:
-        _, position, mask = node.src
-        buffer, lanes, stride = self.new[node.src[0]], lane.src[0].arg, stride_of(position, lane)
-        uniform = lane not in ranges_of(mask)
-
-        def run(offset: int, mask: UOp) -> UOp:
-            first = self.first_position(position, lane, offset)
-            return UOp(Ops.LOAD, node.dtype.vec(lanes), (buffer, first, mask))
-
-        if stride == 1:
-            return run(0, self.new[mask])
-        if stride == 0:
-            rest = conjoin(*(x for x in clauses(mask) if lane not in ranges_of(x)))
-            low, high = bounds(position)
-            if uniform or (low >= 0 and high < buffer_of(buffer).arg[1]):
-                one = broadcast(node.with_src((buffer, self.new[position], self.of(rest))), lanes)
-                return one if uniform else self.new[mask].where(one, 0)
-        backwards = range(lanes - 1, -1, -1)
-        if stride == -1:
-            on = self.new[mask] if uniform else shuffle(self.new[mask], self.new[mask], backwards)
-            loaded = run(1 - lanes, on)
-            return shuffle(loaded, loaded, backwards)
-        if stride == 2:
-            # The second run starts one early, so that it ends at the last element wanted.
-            halves = []
-            for offset in (0, lanes - 1):
-                on = self.new[mask]
-                if not uniform:
-                    at = range(offset, offset + lanes)
-                    on = shuffle(
-                        on, const(False, on.dtype), [lanes if i % 2 else i // 2 for i in at]
-                    )
-                halves.append(run(offset, on))
-            return shuffle(halves[0], halves[1], [2 * i + (2 * i >= lanes) for i in range(lanes)])
-        positions = broadcast(self.new[position], lanes)
-        return UOp(Ops.LOAD, node.dtype.vec(lanes), (buffer, positions, self.new[mask]))
-
-    def store(self, node: UOp, lane: UOp) -> UOp:
-        _, position, _, mask = node.src
-        buffer, lanes = self.new[node.src[0]], lane.src[0].arg
-        value = broadcast(self.new[node.src[2]], lanes)
-        if stride_of(position, lane) != 1:
-            return node.with_src(
-                (buffer, broadcast(self.new[position], lanes), value, self.new[mask])
-            )
-        first, stop, rest = _active_lanes(mask, lane)
-        if lane in ranges_of(rest) or stop - first == lanes:
-            start = self.first_position(position, lane)
-            return node.with_src((buffer, start, value, self.new[mask]))
-        # A mask that is known now becomes a few narrower stores; masked ones are slow.
-        pieces = []
-        while first < stop:
-            width = 1 << (stop - first).bit_length() - 1
-            piece = shuffle(value, value, range(first, first + width))
-            start = self.first_position(position, lane, first)
-            pieces.append(node.with_src((buffer, start, piece, self.of(rest))))
-            first += width
-        return group(*pieces)
-
     def convert(self, node: UOp) -> UOp:
         src = tuple([self.new[below] for below in node.src])
         if node.op in (Ops.END, Ops.FOLD) and kind_of(node.src[1]) is RangeKind.VECTOR:
@@ -174,8 +71,10 @@ class _Vectorizer:
             return UOp(Ops.RAMP, index.vec(lanes), (const(0),), 1)
         if node.op is Ops.AFFINE:
             return self.sum(node, lane)
-        if node.op in (Ops.LOAD, Ops.STORE):
-            return (self.load if node.op is Ops.LOAD else self.store)(node, lane)
+        if node.op is Ops.LOAD:
+            return Access(node, lane, self.of).load(self.loads)
+        if node.op is Ops.STORE:
+            return Access(node, lane, self.of).store()
         if (limit := as_limit(node)) and (compared := self.comparison(*limit, lane)) is not None:
             return compared
         if node.op is Ops.CARRY:
@@ -189,4 +88,4 @@ class _Vectorizer:
 
 
 def vectorize(graph: UOp) -> UOp:
-    return _Vectorizer().of(graph)
+    return _Vectorizer(graph).of(graph)

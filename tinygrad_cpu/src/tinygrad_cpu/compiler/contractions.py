@@ -43,7 +43,7 @@ def _runs_along(root: UOp, loops: Sequence[UOp]) -> int:
 
 def _copy_cycles(run: int, lanes: int) -> float:
     """For each element that is moved in runs of this length."""
-    return min(2 * -(-run // lanes) / run, 1.0)
+    return min(2 * -(-run // lanes) / run, 0.6)
 
 
 def _cycles(found: Contraction, tile: Tile, target: Target) -> float:

@@ -69,6 +69,23 @@ class Profile:
     def busiest_access(self) -> UOp:
         return max(self.accesses, key=lambda node: (self._trips[node], node.op is Ops.LOAD))
 
+    def contiguous_across(self, access: UOp, axis: UOp) -> UOp | None:
+        """For a strided load: another output loop with which it makes squares to transpose."""
+        if (
+            access.op is Ops.STORE
+            or self.folds
+            or stride_of(access.src[1], axis) in (None, -1, 0, 1, 2)
+        ):
+            return None
+        if len(self.outputs) < len(self.loops):
+            return None
+        across = (x for x in self.outputs if stride_of(access.src[1], x) == 1)
+        return next((x for x in across if extent([x]) >= self.square_side <= extent([axis])), None)
+
+    @property
+    def square_side(self) -> int:
+        return min(self.register_lanes, 8)
+
     def cycles(self, axis: UOp | None) -> float:
         if axis is None:
             return sum(self._trips[node] * _CYCLES.get(node.op, 0.5) for node in self.nodes)
@@ -84,6 +101,8 @@ class Profile:
                 stride = stride_of(node.src[1], axis)
                 if stride == 1 or (node.op is Ops.LOAD and stride in (-1, 0, 2)):
                     cycles = share * (1 if stride == 1 else 2)
+                elif self.contiguous_across(node, axis) is not None:
+                    cycles = share * 4
                 else:
                     cycles = 1.25 if node.op is Ops.LOAD else 2.5
             elif (closes or axis in ranges_of(node)) and node.op not in _DIVISIONS:
@@ -93,4 +112,8 @@ class Profile:
 
     def best_axis(self, candidates: list[UOp]) -> UOp | None:
         """The innermost of equals wins; None if scalar code is best."""
+        if any(node.op is Ops.RUNNING for node in self.nodes):
+            # Scanning many rows in step makes as many streams, which evict each other's lines.
+            stores = [node.src[1] for node in self.accesses if node.op is Ops.STORE]
+            candidates = [x for x in candidates if all(stride_of(at, x) == 1 for at in stores)]
         return min([None, *reversed(candidates)], key=self.cycles)

@@ -19,6 +19,7 @@ from tinygrad_cpu.compiler.threads import share_out, work_items
 _SMALL_FOLD = 12  # terms that are written out in full
 _SUM_BLOCK = 256  # terms that one accumulator takes before it is added to the next level
 _ROWS_AT_ONCE = 8  # streams that the hardware prefetcher follows well
+_TRANSPOSE_BLOCK = 64
 _LIGHT_BODY = 24  # cycles up to which a body is repeated over several registers
 
 
@@ -128,6 +129,29 @@ def _stream_rows(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> Non
     nest.peel(outer)
 
 
+def _in_squares(nest: LoopNest, profile: Profile, axis: UOp, across: UOp, items: int) -> None:
+    """Transposes: squares turn in registers, within blocks whose cache lines are all used up."""
+    others = [loop for loop in profile.outputs if loop not in (axis, across)]
+    nest.reorder([*others, across, axis])
+    (down, rows), (along, columns) = (nest.split(loop, _TRANSPOSE_BLOCK) for loop in (across, axis))
+    rows, _ = nest.upcast(rows, profile.square_side)
+    columns, _ = nest.vectorize(columns, profile.square_side)
+    nest.reorder([down, along, rows, columns])
+    share_out(nest, [*others, down, along], items)
+    nest.peel(rows)
+    nest.peel(columns)
+
+
+def _write_out_taps(nest: LoopNest, profile: Profile, axis: UOp) -> None:
+    """Unroll a short loop that shifts a padding mask along `axis`, so each copy knows its lanes."""
+    for x in profile.nodes:
+        if x.op is Ops.CMPLT and axis in ranges_of(x) and profile.body_cycles <= _LIGHT_BODY:
+            for loop in profile.outputs:
+                if loop is not axis and loop in ranges_of(x) and size_of(loop) in (2, 3):
+                    nest.upcast(loop, extent([loop]))
+                    return
+
+
 def _along_output(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None:
     varying = [total for total in profile.folds if axis in ranges_of(total)]
     long_fold = any(extent(total.src[1:]) > _SMALL_FOLD for total in varying)
@@ -142,6 +166,7 @@ def _along_output(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> No
     outputs = [*(loop for loop in profile.outputs if loop is not axis), axis]
     if len(profile.loops) == len(outputs):
         nest.reorder(outputs)
+        _write_out_taps(nest, profile, axis)
     for total in profile.folds:
         _tidy_fold(nest, total)
     outputs[-1], _ = nest.vectorize(axis, _lanes(axis, profile, registers))
@@ -161,6 +186,10 @@ def schedule_loops(nest: LoopNest, root: UOp, target: Target, threaded: bool = F
         share_out(nest, profile.outputs, items)
     elif axis not in profile.outputs:
         _along_fold(nest, profile, axis, items)
+    elif squares := [
+        x for x in (profile.contiguous_across(a, axis) for a in profile.accesses) if x is not None
+    ]:
+        _in_squares(nest, profile, axis, squares[0], items)
     elif _streams_rows(profile, axis):
         _stream_rows(nest, profile, axis, items)
     else:

@@ -1,0 +1,105 @@
+"""Every tile table and loop schedule, on shapes that leave remainders everywhere.
+
+`CPU::ARCH` runs the machine code. `PYTHON+CPU::ARCH` interprets the same schedule, and fails on
+any access outside a buffer.
+"""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tinycore import Context, GlobalCounters, Tensor, Variable
+from tinygrad_cpu.tensor_cores import VECTOR_UNITS
+
+
+@pytest.fixture(autouse=True, params=[*(f"CPU::{arch}" for arch in VECTOR_UNITS), "PYTHON+CPU"])
+def device(request):
+    with Context(DEV=request.param, SPEC=1):
+        yield
+
+
+def whole(*shape, dtype=np.float32):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 300, 531), (531, 300, 1), (3, 77, 130), (13, 9, 17), (67, 531, 45), (530, 20, 70)],
+)
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn"])
+def test_matmul(m, k, n, layout):
+    a, b = whole(m, k), whole(k, n)
+    left = Tensor(a.T).T if layout[0] == "t" else Tensor(a)
+    right = Tensor(b.T).T if layout[1] == "t" else Tensor(b)
+    assert_array_equal((left @ right).numpy(), a @ b)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.int64, np.float16])
+def test_batched_matmul_in_other_types(dtype):
+    a, b = whole(3, 19, 23, dtype=dtype), whole(3, 23, 37, dtype=dtype)
+    assert_array_equal((Tensor(a) @ Tensor(b)).numpy(), a @ b)
+
+
+def test_prologue_and_epilogue_fuse_into_a_contraction():
+    x, w, scale, bias = whole(29, 70), whole(70, 50, dtype=np.int8), whole(1, 50), whole(50)
+    product = Tensor(x) @ (Tensor(w).float() * Tensor(scale)) + Tensor(bias)
+    GlobalCounters.reset()
+    result = product.relu().reshape(29, 5, 10).permute(1, 0, 2).numpy()
+    assert GlobalCounters.kernel_count == 1
+    expected = np.maximum(x @ (w * scale) + bias, 0)
+    assert_array_equal(result, expected.reshape(29, 5, 10).transpose(1, 0, 2))
+
+
+def test_symbolic_rows_columns_and_depth():
+    a, b = whole(40, 300), whole(300, 40)
+    for m, k, n in [(1, 1, 1), (40, 300, 40), (7, 257, 17)]:
+        rows, depth, columns = (
+            Variable(*bounds).bind(value)
+            for bounds, value in ((("m", 1, 40), m), (("k", 1, 300), k), (("n", 1, 40), n))
+        )
+        product = Tensor(a)[:rows, :depth] @ Tensor(b)[:depth, :columns]
+        assert_array_equal(product.numpy(), a[:m, :k] @ b[:k, :n])
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "kernel", "stride", "groups"),
+    [(35, 7, 3, 1, 1), (5, 23, 3, 2, 1), (3, 37, 7, 2, 1), (20, 9, 1, 1, 1), (10, 19, 3, 1, 10)],
+)
+def test_convolution(channels, size, kernel, stride, groups):
+    x, w = whole(2, channels, size, size), whole(10, channels // groups, kernel, kernel)
+    pad = kernel // 2
+    padded = np.pad(x, ((0, 0), (0, 0), (pad, pad), (pad, pad)))
+    windows = sliding_window_view(padded, (kernel, kernel), (2, 3))[:, :, ::stride, ::stride]
+    windows = windows.reshape(2, groups, -1, *windows.shape[2:])
+    expected = np.einsum("bgcyxij,gocij->bgoyx", windows, w.reshape(groups, -1, *w.shape[1:]))
+    result = Tensor(x).conv2d(Tensor(w), groups=groups, stride=stride, padding=pad).numpy()
+    assert_array_equal(result, expected.reshape(result.shape))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), None])
+@pytest.mark.parametrize("shape", [(37, 5, 131), (301, 43, 3)])
+def test_reductions_along_any_axis(shape, axis):
+    x = whole(*shape)
+    assert_array_equal(Tensor(x).sum(axis).numpy(), x.sum(axis))
+    assert_array_equal((Tensor(x) - 9).max(axis).numpy(), (x - 9).max(axis))
+
+
+def test_movement_in_elementwise_kernels():
+    x = whole(45, 67)
+    t = Tensor(x)
+    assert_array_equal((t.T + 1).numpy(), x.T + 1)
+    assert_array_equal((t[::-1, ::-1] * 2).numpy(), x[::-1, ::-1] * 2)
+    assert_array_equal((t[:, ::2] + t[:, 33:]).numpy(), x[:, ::2] + x[:, 33:])
+    assert_array_equal((t.pad(((1, 2), (19, 3))) + 1).numpy(), np.pad(x, ((1, 2), (19, 3))) + 1)
+    assert_array_equal(t.cat(t[:, :21], dim=1).numpy(), np.concatenate([x, x[:, :21]], 1))
+
+
+def test_transcendentals():
+    x = np.linspace(-9, 9, 1003, dtype=np.float32)
+    t = Tensor(x)
+    ours = t.exp() + (t.abs() + 1).log() + t.sin() + t.tanh()
+    assert_allclose(
+        ours.numpy(), np.exp(x) + np.log(abs(x) + 1) + np.sin(x) + np.tanh(x), 2e-6, 1e-6
+    )
