@@ -23,12 +23,17 @@ class Affine(NamedTuple):
 
 
 @analysis()
-def sort_key(node: UOp) -> tuple[int, int]:
-    """An order of nodes that depends on their structure alone, so is the same in every process."""
+def sort_key(node: UOp) -> tuple[int, int, int]:
+    """An order of nodes that depends on their structure alone, so is the same in every process.
+
+    A Variable's bound value only breaks ties, or another value would give another kernel.
+    """
     if node.op is Ops.RANGE:
-        return 0, node.arg[0]
-    own = zlib.crc32(f"{node.op}{node.arg!r}".encode())
-    return 1, hash((own, *map(sort_key, node.src)))
+        return 0, node.arg[0], 0
+    own, keys = zlib.crc32(f"{node.op}{node.arg!r}".encode()), list(map(sort_key, node.src))
+    if node.op is Ops.BIND:
+        return 1, keys[0][1], node.src[1].arg
+    return 1, hash((own, *[key[:2] for key in keys])), hash(tuple([key[2] for key in keys]))
 
 
 def affine(x: Size) -> Affine:
