@@ -105,7 +105,7 @@ class Factorizations(Losses):
         return both[..., seats, :], turned
 
     def _jacobi(self) -> Self:
-        """The right singular vectors of tall matrices, strongest first, as columns with no history."""
+        """The right singular vectors of tall matrices, as columns in order, with no history."""
         height, width = self._matrix_size("svd")
         rows = self._flipped().cat(self._identities(width, width), dim=-1).detach()
         count = width + width % 2
@@ -117,7 +117,7 @@ class Factorizations(Losses):
                 rows, turned = rows._rotated_pairs(height, seats)
                 busy = busy | turned
                 rows.realize(busy)
-            # After an idle sweep all are idle, so a capture, which cannot stop, gets the same result.
+            # After an idle sweep all are idle, so a capture, which goes on, gets the same result.
             if recorder() is None and not busy.any().item():
                 break
         order = rows[..., :width, :height].square().sum(-1).argsort(descending=True)

@@ -43,7 +43,7 @@ def _round_constants() -> Iterator[int]:
 
 
 def _lane_moves() -> tuple[list[int], list[int]]:
-    """Sections 3.2.2 and 3.2.3: for lane `x + 5y`, the lane it comes from and how far that turns."""
+    """Sections 3.2.2 and 3.2.3: for lane `x + 5y`, the lane it comes from, and its turn."""
     sources, turns, x, y = [0] * _LANES, [0] * _LANES, 1, 0
     for step in range(1, _LANES):
         source, x, y = x + 5 * y, y, (2 * x + 3 * y) % 5

@@ -31,7 +31,7 @@ class _Selection(NamedTuple, Generic[T]):
     """By the view's axis: integers for that axis, or a mask for it and the next few."""
 
     def without_masks(self) -> _Selection[T]:
-        choosers = {}
+        choosers: dict[int, T] = {}
         for axis, chooser in self.choosers.items():
             if chooser.dtype is dtypes.bool:
                 rows = chooser.nonzero()
@@ -86,7 +86,7 @@ def _understood(item: Any) -> Any:
         return array.astype(np.int32)
     if array.dtype.kind not in "biu":
         raise IndexError(
-            f"an index must hold integers or bools, which {reprlib.repr(item)} does not"
+            f"an index must hold integers or bools, not {reprlib.repr(item)}"
         )
     return array
 

@@ -52,7 +52,7 @@ class Losses(Random):
     def binary_crossentropy_logits(
         self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
     ) -> Self:
-        """`binary_crossentropy` of the sigmoid of these logits. `pos_weight` scales the true class."""
+        """`binary_crossentropy` of these logits' sigmoids. `pos_weight` scales the true class."""
         logits = self._widened()
         target = self._tensor(Y).cast(logits.dtype)
         weighted = target if pos_weight is None else target * pos_weight
@@ -70,7 +70,7 @@ class Losses(Random):
             raise DTypeError(f"classes must be integers, not {classes.dtype}")
         if classes.shape != (expected := replaced(self._shape, axis)):
             raise ShapeError(
-                f"scores of shape {self._shape} need classes of shape {expected}, not {classes.shape}"
+                f"scores of shape {self._shape} need classes of {expected}, not of {classes.shape}"
             )
         counted = classes.ones_like(dtype=dtypes.bool) if ignored is None else classes != ignored
         classes = counted.where(classes, 0)

@@ -168,7 +168,7 @@ class Random(RandomState):
 
     @classmethod
     def kaiming_uniform(cls, *shape: ShapeLike, a: float = 0.01, **kwargs: Any) -> Self:
-        """Uniform, with He's variance for a leaky ReLU of slope `a` and `prod(shape[1:])` inputs."""
+        """Uniform, of He's variance for a leaky ReLU of slope `a` with `prod(shape[1:])` inputs."""
         return cls._within(math.sqrt(6 / (1 + a * a) / _fans(shape)[0]), shape, kwargs)
 
     @classmethod
@@ -215,7 +215,7 @@ class Random(RandomState):
         return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]
 
     def dropout(self, p: float = 0.5) -> Self:
-        """In training, zero each element with chance `p` and scale the rest up. Otherwise a copy."""
+        """In training, zero each element with chance `p` and scale the rest up; else a copy."""
         if not 0 <= p <= 1:
             raise ValueError(f"the chance p must be from 0 to 1, not {p}")
         if not options().TRAINING or p == 0:

@@ -124,7 +124,7 @@ class Scans(Convolution):
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
     ) -> tuple[Self, Self]:
-        """The `k` largest or smallest along an axis, and their positions. They are always sorted."""
+        """The `k` largest or smallest along an axis, always sorted, and their positions."""
         (x, axis), k = self._with_axis(dim), operator.index(k)
         if k < 0 or not always_at_most(k, shape_of(x)[axis]) or (k == 0 and not self._shape):
             raise ShapeError(f"cannot take {k} elements from axis {dim} of the shape {self._shape}")

@@ -1,0 +1,38 @@
+"""Times contestants in turn, so that whatever slows the machine down slows them alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+# Thread pools spin for a while after their work, which would take cores from the next contestant.
+_PAUSE_SECONDS = 0.02
+
+
+def _seconds_per_call(function: Callable[[], object], least_seconds: float) -> float:
+    time.sleep(_PAUSE_SECONDS)
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < least_seconds or not calls:
+        function()
+        calls += 1
+    return elapsed / calls
+
+
+def race(
+    contestants: Mapping[str, Callable[[], object]], rounds: int = 7, least_seconds: float = 0.05
+) -> dict[str, float]:
+    """The median seconds per call of each. A call must wait for its result.
+
+    Each is called once first, to compile and warm up. Then in every round each runs for
+    `least_seconds`, and the order is reversed from round to round.
+    """
+    for function in contestants.values():
+        function()
+    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    order = list(contestants)
+    for _ in range(rounds):
+        for name in order:
+            samples[name].append(_seconds_per_call(contestants[name], least_seconds))
+        order.reverse()
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
