@@ -70,7 +70,7 @@ class Assembly(Reductions):
         )
 
     def pad_to(self, shape: SizesLike, *args: Size | None, value: Scalar = 0) -> Self:
-        """With `value` added at the end of each axis, up to `shape`. None keeps an axis as it is."""
+        """With `value` added at the end of each axis, up to `shape`. None keeps an axis."""
         wanted = unpacked((shape, *args))
         extra = [0 if b is None else canonical(as_size(b) - a) for a, b in zip(self._shape, wanted)]
         if len(wanted) != self.ndim or any(evaluate(amount) < 0 for amount in extra):

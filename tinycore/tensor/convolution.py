@@ -52,7 +52,7 @@ class Convolution(Pooling):
     def _weighted(
         self, seen: UOp, kernel: UOp, weight: Self, bias: Self | None, dtype: DType
     ) -> Self:
-        """`seen` is (batch, group, output, input, *places, *taps); `kernel` lacks batch and places."""
+        """`seen` is (batch, group, output, input, *places, *taps), and `kernel` a part of it."""
         shape, rank = shape_of(seen), weight.ndim - 2
         inputs_axis = len(shape) - 2 * rank - 1
         groups, outputs, inputs = shape[inputs_axis - 2 : inputs_axis + 1]

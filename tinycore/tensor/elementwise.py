@@ -16,7 +16,7 @@ from tinycore.ir.ops import Ops
 from tinycore.ir.shape import Shape, expand
 from tinycore.ir.uop import UOp, alu, const
 from tinycore.tensor import formulas
-from tinycore.tensor.arguments import DTypeError, as_size, broadcast_shapes
+from tinycore.tensor.arguments import DTypeError, ShapeError, as_size, broadcast_shapes
 from tinycore.tensor.casts import Casts
 from tinycore.tensor.promotion import float_type, result_type, working_type
 from tinycore.tensor.storage import Storage
@@ -115,7 +115,7 @@ class Elementwise(Casts):
         return self._arithmetic(Ops.MUL, x, reverse)
 
     def div(self, x: Operand, reverse: bool = False, rounding_mode: str | None = None) -> Self:
-        """`self / x` as a float, or rounded by "floor" or "trunc". An integer over 0 rounds to 0."""
+        """`self / x` as a float, or rounded by "floor" or "trunc". An integer over 0 gives 0."""
         if rounding_mode is None:
             return self._arithmetic(Ops.DIV, x, reverse)
         if rounding_mode not in _DIVISIONS:
@@ -254,7 +254,7 @@ class Elementwise(Casts):
     def isclose(
         self, other: Operand, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
     ) -> Self:
-        """Whether `|self - other| <= atol + rtol * |other|`. An infinity is close only to itself."""
+        """Whether `|self - other| <= atol + rtol * |other|`. An infinity is near only itself."""
 
         def close(a: UOp, b: UOp) -> UOp:
             wide = float_type(a.dtype)
@@ -303,7 +303,7 @@ class Elementwise(Casts):
             (x, test) for x, test in ((min_, operator.lt), (max_, operator.gt)) if x is not None
         ]
         if not given:
-            raise ValueError("clamp needs at least one of min_ and max_")
+            raise ShapeError("clamp needs at least one of min_ and max_")
 
         # Not MAX and MIN, which would halve the gradient of an element that equals a limit.
         def clamped(x: UOp, *limits: UOp) -> UOp:

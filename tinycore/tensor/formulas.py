@@ -132,12 +132,12 @@ def rsqrt(x: UOp) -> UOp:
 
 
 def asin(x: UOp) -> UOp:
-    return 2 * alu(Ops.ATAN, x / (1 + alu(Ops.SQRT, (1 - x) * (1 + x))))
+    return 2 * alu(Ops.ATAN, x / (1 + alu(Ops.SQRT, 1 - x) * alu(Ops.SQRT, 1 + x)))
 
 
 def acos(x: UOp) -> UOp:
     size = _mirrored(x)
-    angle = 2 * alu(Ops.ATAN, alu(Ops.SQRT, (1 - size) / (1 + size)))
+    angle = 2 * alu(Ops.ATAN, alu(Ops.SQRT, 1 - size) / alu(Ops.SQRT, 1 + size))
     return (x < 0).where(math.pi - angle, angle)
 
 

@@ -125,7 +125,7 @@ def repeated(node: UOp, axis: int, count: Size, interleave: bool) -> UOp:
 
 
 def diagonal_of(node: UOp, first: int, second: int) -> UOp:
-    """The elements at equal positions of two axes of one size, on a last axis that replaces them."""
+    """The elements at equal positions of two axes of one size, on a last axis in their place."""
     shape = shape_of(node)
     others = [axis for axis in range(len(shape)) if axis not in (first, second)]
     node = permute(window(node, first, 1, 1, second, 1), [*others, first, second])

@@ -9,13 +9,18 @@ from tinycore.ir.dtype import dtypes, index
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import Shape, expand, iota, reduce, reshape, shape_of
 from tinycore.ir.uop import Size, UOp, alu, const
+from tinycore.options import options
 from tinycore.symbolic.bounds import highest
 from tinycore.symbolic.sizes import canonical, maximum, product
 from tinycore.tensor.arguments import DTypeError, ShapeError, as_shape, fixed_size, replaced
+from tinycore.tensor.formulas import equal
+from tinycore.tensor.gradient import CustomGradient, differentiate
+from tinycore.tensor.gradient_rules import Gradients
 from tinycore.tensor.layout import Margins, padded, repeated
 from tinycore.tensor.linear import Linear
 from tinycore.tensor.promotion import float_type, working_type
 from tinycore.tensor.reductions import first_position
+from tinycore.tensor.value import Value
 from tinycore.tensor.windows import PerAxis, Slide, margins_of, slides_of, window_counts, windows
 
 _INTERPOLATIONS = ("linear", "nearest", "nearest-exact")
@@ -56,6 +61,30 @@ class _Pool(NamedTuple):
 
     def without_taps(self, node: UOp) -> UOp:
         return reshape(node, shape_of(node)[: len(self.margins)])
+
+    def candidates(self, node: UOp) -> UOp:
+        """The windows, padded with what never beats an element."""
+        lowest = const(node.dtype.min, node.dtype)
+        return self.windows(node, lowest, lowest)
+
+    def first_maxima(self, node: UOp) -> tuple[UOp, UOp]:
+        """The position that each tap reads, and that of each window's first maximum."""
+        positions = _flat_positions(shape_of(node), len(self.slides))
+        nowhere = const(positions.dtype.max, positions.dtype)
+        positions = self.windows(positions, nowhere, nowhere)
+        return positions, first_position(self.candidates(node), Ops.MAX, self.tap_axes, positions)
+
+    def max_gradient(
+        self, inputs: Sequence[Value], needed: Sequence[bool], of: Gradients
+    ) -> Gradients:
+        """As in PyTorch it all goes to the first of equal maxima, where `max` would share it."""
+        (source,), (gradient,) = inputs, of
+        assert gradient is not None
+        x = source.node.cast(working_type(source.dtype))
+        positions, first = self.first_maxima(x)
+        picked = equal(positions, expand(first, shape_of(positions))).where(self.windows(x), 0)
+        total = self.without_taps(reduce(picked, Ops.ADD, self.tap_axes)).cast(source.dtype)
+        return differentiate({Value.of(total, source.device): gradient}, [source])
 
 
 def _flat_positions(shape: Shape, rank: int) -> UOp:
@@ -137,17 +166,15 @@ class Pooling(Linear):
         """
         slides = _pool_slides(kernel_size, stride, dilation, padding)
         pool, working = _Pool.over(self._shape, slides, ceil_mode), working_type(self._dtype)
-        lowest = const(working.min, working)
-        seen = pool.windows(self.uop.cast(working), lowest, lowest)
-        largest = pool.without_taps(reduce(seen, Ops.MAX, pool.tap_axes))
+        x = self.uop.cast(working)
+        largest = pool.without_taps(reduce(pool.candidates(x), Ops.MAX, pool.tap_axes))
         result = self._derive(largest.cast(self._dtype))
+        if self._dtype.kind == "f" and not options().NO_GRAD:
+            value = result._value
+            value.backward = CustomGradient([self._value], [value.serial], pool.max_gradient)
         if not return_indices:
             return result
-        positions = _flat_positions(self._shape, len(slides))
-        nowhere = const(positions.dtype.max, positions.dtype)
-        positions = pool.windows(positions, nowhere, nowhere)
-        first = first_position(seen, Ops.MAX, pool.tap_axes, positions)
-        return result, self._derive(pool.without_taps(first))
+        return result, self._derive(pool.without_taps(pool.first_maxima(x)[1]))
 
     def max_unpool2d(
         self,

@@ -28,8 +28,8 @@ class Slide(NamedTuple):
     def reach(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    def count(self, size: Size, ceil_mode: bool = False) -> Size:
-        """With `ceil_mode` the last window may overhang, but not start beyond the input."""
+    def stops(self, size: Size, ceil_mode: bool = False) -> Size:
+        """The number of windows. With `ceil_mode` the last may overhang, but not start outside."""
         room = size + self.before + self.after - self.reach
         if not ceil_mode:
             return canonical(room // self.stride + 1)
@@ -42,8 +42,15 @@ class Slide(NamedTuple):
         return canonical((count - 1) * self.stride + self.reach)
 
 
+def _ints(name: str, given: PerAxis) -> list[int]:
+    try:
+        return [operator.index(value) for value in unpacked([given])]
+    except TypeError:
+        raise TypeError(f"{name} is an int or a tuple of ints, not {given!r}") from None
+
+
 def per_axis(name: str, given: PerAxis, rank: int, least: int) -> tuple[int, ...]:
-    values = tuple([operator.index(value) for value in unpacked([given])])
+    values = tuple(_ints(name, given))
     values *= rank if len(values) == 1 else 1
     if len(values) != rank or any(value < least for value in values):
         raise ShapeError(f"{name} takes one or {rank} ints of at least {least}, not {given}")
@@ -54,7 +61,7 @@ def slides_of(
     taps: Sequence[int], stride: PerAxis, dilation: PerAxis, padding: PerAxis
 ) -> list[Slide]:
     """`padding` is one int, one for each axis, or two for each from the last axis back."""
-    rank, amounts = len(taps), [operator.index(amount) for amount in unpacked([padding])]
+    rank, amounts = len(taps), _ints("padding", padding)
     if len(amounts) == 2 * rank:
         before, after = amounts[-2::-2], amounts[::-2]
     elif len(amounts) in (1, rank):
@@ -72,7 +79,7 @@ def slides_of(
 
 def window_counts(shape: Shape, slides: Sequence[Slide], ceil_mode: bool = False) -> Shape:
     """How many windows fit along each of the last axes."""
-    counts = [x.count(size, ceil_mode) for x, size in zip(slides, shape[-len(slides) :])]
+    counts = [x.stops(size, ceil_mode) for x, size in zip(slides, shape[-len(slides) :])]
     if len(shape) < len(slides) or any(evaluate(count) < 1 for count in counts):
         kernel = tuple([slide.reach for slide in slides])
         raise ShapeError(f"a window of {kernel} does not fit the shape {shape} with its padding")
