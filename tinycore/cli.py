@@ -72,7 +72,7 @@ def _add_plugin_commands(
 
 
 def _run(argv: Sequence[str]) -> int:
-    parser = _Parser(prog="tinycore", description="A tensor library and compiler.")
+    parser: argparse.ArgumentParser = _Parser("tinycore", description="A tensor compiler.")
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     devices = commands.add_parser("devices", help="list each plugin and the devices that it finds")

@@ -104,10 +104,10 @@ def test_a_tensor_keeps_its_device_and_mark_and_takes_the_loaded_dtype():
 
 def test_mapped_weights_are_loaded_with_no_copy(tmp_path):
     safe_save({"w": Tensor(np.ones((64, 64), np.float32))}, tmp_path / "file")
-    model = SimpleNamespace(w=Tensor.zeros(64, 64))
+    model = SimpleNamespace(w=Tensor(np.zeros((64, 64), np.float32)))
     memory, kernels = GlobalCounters.mem_used, GlobalCounters.kernel_count
     load_state_dict(model, safe_load(tmp_path / "file"))
-    assert GlobalCounters.mem_used <= memory
+    assert GlobalCounters.mem_used <= memory - 64 * 64 * 4
     assert GlobalCounters.kernel_count == kernels
     assert model.w.sum().item() == 64 * 64
 

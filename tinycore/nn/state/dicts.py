@@ -64,7 +64,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + f" and {more} more" * (more > 0)
 
 
-def _fitted(name: str, source: object, target: Tensor) -> Tensor:
+def _fitted(name: str, source: object, target: Tensor, written: set[int]) -> Tensor:
     if not isinstance(source, Tensor):
         raise TypeError(f"{name!r} in the state dict is a {type(source).__name__}, not a Tensor")
     if source.shape != target.shape and {source.shape, target.shape} != {(), (1,)}:
@@ -74,8 +74,11 @@ def _fitted(name: str, source: object, target: Tensor) -> Tensor:
         )
     if target._requires_grad and source.dtype.kind != "f":
         raise TypeError(f"{name!r} requires a gradient, and the state dict has {source.dtype}")
-    # Detached now, so that it keeps these contents even if it is itself one of the targets.
-    return source.reshape(target.shape).detach().to(target.device)
+    if id(source._root) in written:
+        source = source.detach()  # keeps the present contents
+    if source.shape != target.shape:
+        source = source.reshape(target.shape)
+    return source.to(target.device)
 
 
 def load_state_dict(
@@ -94,8 +97,9 @@ def load_state_dict(
     """
     targets = get_state_dict(model)
     used = [name for name in targets if name in state_dict]
+    written = {id(target._root) for target in targets.values()}
     loads = {
-        id(targets[name]): (targets[name], _fitted(name, state_dict[name], targets[name]))
+        id(targets[name]): (targets[name], _fitted(name, state_dict[name], targets[name], written))
         for name in used
     }
     missing = [name for name, target in targets.items() if id(target) not in loads]

@@ -32,7 +32,7 @@ def _read_tokenizer(files: ModelFiles) -> Tokenizer:
             tokenizer.no_padding()
             return tokenizer
         lines = merges.read_text("utf-8-sig").split("\n")
-        pairs = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
+        pairs = [x.partition(" ")[::2] for x in lines if x and not x.startswith("#version")]
         tokenizer = Tokenizer(models.BPE(read_json(path), pairs))
     except Exception as error:  # the library raises the base class
         raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
@@ -70,7 +70,7 @@ class Checkpoint:
         self.tokenizer = _read_tokenizer(self._files)
         default = self.tokenizer.token_to_id(_GPT2_END)
         end = settings.get("eos_token_id", default)
-        self.end_tokens: list[int] = end if isinstance(end, list) else [end] * (end is not None)
+        self.end_tokens: list[int] = end if isinstance(end, list) else [] if end is None else [end]
         self._first_token = settings.get("bos_token_id", default)
 
     def encode(self, prompt: str) -> list[int]:
@@ -85,9 +85,11 @@ class Checkpoint:
                 f"the prompt has {len(tokens)} tokens, and the model's context holds only "
                 f"{self.config.n_positions}"
             )
-        if not tokens and not isinstance(self._first_token, int):
+        if tokens:
+            return tokens
+        if not isinstance(self._first_token, int):
             raise ValueError("the prompt is empty, and the model has no token to begin a text with")
-        return tokens or [self._first_token]
+        return [self._first_token]
 
     def load_model(self) -> GPT2:
         """The model, on the default device."""
