@@ -55,7 +55,8 @@ def widened(x: UOp) -> UOp:
 
 
 def summed(x: UOp, axes: Sequence[int]) -> UOp:
-    return reduce(widened(x), Ops.ADD, axes).cast(x.dtype) if axes else x
+    total = reduce(widened(x), Ops.ADD, axes)
+    return total.cast(x.dtype) if total is not widened(x) else x
 
 
 def zeros_like(x: UOp) -> UOp:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from tinycore.ir.ops import Ops
+from tinycore.ir.uop import alu
 from tinycore.nn.optim.momentum import length
 from tinycore.nn.optim.optimizer import Optimizer, Write, check_not_negative
 from tinycore.tensor.tensor import Tensor
@@ -12,7 +14,7 @@ from tinycore.tensor.tensor import Tensor
 
 def _weight_so_far(decay: float, steps: Tensor) -> Tensor:
     """`1 - decay ** steps`, without the cancellation that a decay near 1 would bring."""
-    return 1 - decay**steps if decay < 0.5 else -(steps * math.log(decay)).expm1()
+    return steps._derive(-alu(Ops.EXPM1, steps.uop * (math.log(decay) if decay else -math.inf)))
 
 
 class LAMB(Optimizer):
