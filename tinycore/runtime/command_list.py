@@ -96,7 +96,7 @@ class CommandList:
         if not self._commands:
             return
         regions = [buffer.region for buffer in buffers]
-        if self._memory.nbytes:
+        if self._memory.offsets:  # even if they are all empty, the commands name the arena
             arena = Buffer(self.device_name, self._memory.nbytes)
             regions.append(arena.region)
         watch = options().DEBUG >= 2 or bool(_on_launch.get_hookimpls())
