@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from tinycore.ir.dtype import Scalar, dtypes, index
-from tinycore.ir.shape import Shape, expand, iota, reshape, shape_of
-from tinycore.ir.uop import Size, UOp
-from tinycore.symbolic.sizes import canonical, clamp, evaluate, maximum, minimum
+from tinycore.ir.shape import Shape, expand, iota, pad, reshape, shape_of, shrink
+from tinycore.ir.uop import TRUE, Size, UOp
+from tinycore.symbolic.sizes import always_at_most, canonical, clamp, evaluate, maximum, minimum
 from tinycore.tensor import layout
 from tinycore.tensor.arguments import (
     Axes,
@@ -71,11 +71,17 @@ class Assembly(Reductions):
 
     def pad_to(self, shape: SizesLike, *args: Size | None, value: Scalar = 0) -> Self:
         """With `value` added at the end of each axis, up to `shape`. None keeps an axis."""
-        wanted = unpacked((shape, *args))
-        extra = [0 if b is None else canonical(as_size(b) - a) for a, b in zip(self._shape, wanted)]
-        if len(wanted) != self.ndim or any(evaluate(amount) < 0 for amount in extra):
-            raise ShapeError(f"the shape {self._shape} cannot be padded to {wanted}")
-        return self.pad([(0, amount) for amount in extra], value=value)
+        own, wanted = self._shape, unpacked((shape, *args))
+        sizes = [size if new is None else as_length(new) for size, new in zip(own, wanted)]
+        if len(wanted) != len(own) or any(evaluate(a) > evaluate(b) for a, b in zip(own, sizes)):
+            raise ShapeError(f"the shape {own} cannot be padded to {wanted}")
+        if all(map(always_at_most, own, sizes)):
+            return self.pad([(0, canonical(b - a)) for a, b in zip(own, sizes)], value=value)
+        # Only the present sizes are known to fit. A shrink has every replay check that again.
+        spans = [(0, size) for size in sizes]
+        is_own = pad(shrink(expand(TRUE, sizes), [(0, size) for size in own]), spans)
+        dtype = self._dtype if value == 0 else result_type([self, value])
+        return self._derive(is_own.where(pad(self.uop.cast(dtype), spans), value))
 
     @staticmethod
     def _listed(*arguments: Any) -> list[Any]:
