@@ -7,7 +7,7 @@ is discarded inside it is no fault.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -43,6 +43,16 @@ def _has_nan(node: UOp, device: str) -> bool:
     return node.dtype.kind == "f" and _extreme(alu(Ops.CMPNE, node, node), Ops.MAX, device) > 0
 
 
+def _sources(node: UOp) -> Sequence[UOp]:
+    """A lazy Value that no tensor ever had, such as a step of a gradient, is part of the op."""
+    if node.op is not Ops.VALUE:
+        return node.src
+    value: Value = node.arg
+    if value.owner is not None or value.buffer is not None or value.definition is None:
+        return ()
+    return () if value.definition.op is Ops.COPY else (value.definition,)
+
+
 def _compute(values: Iterable[Value]) -> None:
     """Realize them with their history, so that they have gradients just as if they were lazy."""
     for value in values:
@@ -71,8 +81,8 @@ def check(result: UOp, device: str) -> None:
     """Test the op that gives `result`. Nothing has been written yet, so a fault loses nothing."""
     if recorder() is not None:
         return
-    nodes = toposort(result)
-    inputs = [node for node in nodes if node.op is Ops.VALUE]
+    nodes = toposort(result, _sources)
+    inputs = [node for node in nodes if node.op is Ops.VALUE and not _sources(node)]
     _compute(node.arg for node in inputs)
     for node in nodes:
         if node.op in (Ops.GATHER, Ops.SCATTER):
@@ -80,7 +90,6 @@ def check(result: UOp, device: str) -> None:
     if _has_nan(result, device):
         constants = [node for node in nodes if node.op is Ops.CONST and node.arg != node.arg]
         if not constants and not any(_has_nan(node, device) for node in inputs):
-            shapes = " and ".join(str(shape_of(node)) for node in inputs)
             raise FloatingPointError(
-                f"{_place()}: the result has a NaN, but no input has; their shapes are {shapes}"
+                f"{_place()}: a result of shape {shape_of(result)} has a NaN, but no input has"
             )

@@ -59,17 +59,20 @@ def _as_array(data: Any, dtype: DType | None) -> Array:
         raise ValueError(
             "cannot make a tensor from ragged lists: all at one depth must have one length"
         ) from None
-    if dtype is dtypes.uint64 and array.dtype.kind == "f" and array.size and array.min() >= 0:
-        return np.array(data, np.uint64)  # NumPy takes a mix of small and huge ints for floats
-    if array.dtype.kind in "biuf":
+    # NumPy takes ints for floats if some need uint64, and for objects if they need more.
+    has_huge = array.dtype.kind == "f" and bool((array >= np.float64(2**63)).any())
+    if array.dtype.kind in "biuf" and not has_huge:
         return array
-    for item in np.array(data, object).flat:
+    items = np.array(data, object).ravel()
+    for item in items:
         if not isinstance(item, numbers.Real | np.bool_):
             raise TypeError(f"a tensor holds real numbers, not a {type(item).__name__}")
-    whole = all(isinstance(item, numbers.Integral) for item in array.flat)
-    if whole and (dtype is None or dtype.kind in "iu"):
+    is_whole = all(isinstance(item, numbers.Integral) for item in items)
+    if not is_whole or (dtype is not None and dtype.kind in "bf"):
+        return array.astype(np.float64)
+    if min(items) < 0 or max(items) > dtypes.uint64.max:
         raise OverflowError("no integer dtype holds these numbers; ask for a float dtype")
-    return array.astype(np.float64)
+    return np.array(data, np.uint64)
 
 
 def _from_sequence(data: Any, dtype: DType | None) -> tuple[Array, DType]:

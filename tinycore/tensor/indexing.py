@@ -85,9 +85,7 @@ def _understood(item: Any) -> Any:
     if array.size == 0 and not isinstance(item, np.ndarray):
         return array.astype(np.int32)
     if array.dtype.kind not in "biu":
-        raise IndexError(
-            f"an index must hold integers or bools, not {reprlib.repr(item)}"
-        )
+        raise IndexError(f"an index must hold integers or bools, not {reprlib.repr(item)}")
     return array
 
 

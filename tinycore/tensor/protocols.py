@@ -52,7 +52,7 @@ class Protocols(Hashing):
         return f"{name}({np.array2string(array, separator=', ', prefix=f'{name}(')}, {details})"
 
     def __format__(self, specification: str) -> str:
-        if not specification:
+        if not specification and self._shape:
             return str(self)
         return format(self.item(), specification)
 

@@ -37,7 +37,7 @@ def _sort_keys(x: UOp) -> UOp:
     bits, sign = x.bitcast(unsigned), 1 << x.dtype.bits - 1
     if x.dtype.kind == "i":
         return bits ^ sign
-    keys = (bits < sign).where(bits + sign, 0 - bits)
+    keys = (bits < sign).where(bits + (sign - 1), ~bits)
     return is_nan(x).where(unsigned.max, keys)
 
 

@@ -79,6 +79,8 @@ class Storage:
     @classmethod
     def _constant(cls, node: UOp, device: str) -> Self:
         """A new tensor from a graph that reads no tensor."""
+        if options().CHECK:
+            check(node, device)
         return cls._holding(Value.of(node, device))
 
     def _result(self, node: UOp, others: Sequence[Storage]) -> Value:
