@@ -48,10 +48,10 @@ def test_threefry_gives_the_published_answers(device):
     assert_array_equal(Tensor(counters).threefry(Tensor(keys)).numpy(), results)
 
 
-def test_a_draw_encrypts_each_position_with_the_encrypted_count_of_draws(device):
+def test_a_draw_encrypts_each_position_with_a_key_that_steps_on_from_the_seed(device):
     Tensor.manual_seed(0)
-    first_key = Tensor(np.array(KNOWN_ANSWERS[0][2], "<u4").view("<u8"))
-    bits = Tensor(np.arange(6, dtype=np.uint64)).threefry(first_key).numpy()
+    assert Tensor.rand().item() == (KNOWN_ANSWERS[0][2][0] >> 8) / 2**24
+    bits = Tensor(np.arange(6, dtype=np.uint64)).threefry(0x9E3779B97F4A7C15).numpy()
     assert_array_equal(Tensor.rand(2, 3).numpy().ravel(), (bits % 2**32 >> 8) / 2**24)
 
 
@@ -121,8 +121,8 @@ def test_a_saved_state_resumes_the_stream_in_replays_and_on_other_devices():
     Tensor.set_rng_state(state, "PYTHON")
     assert Tensor.rand(3, device="PYTHON").tolist() == expected[0]
     with pytest.raises(ValueError, match="version 7"):
-        Tensor.set_rng_state(Tensor([7, 0, 0], dtype="uint64"))
-    with pytest.raises(ValueError, match="three uint64s"):
+        Tensor.set_rng_state(Tensor([7, 0], dtype="uint64"))
+    with pytest.raises(ValueError, match="two uint64s"):
         Tensor.set_rng_state(Tensor([1.0]))
 
 

@@ -1,4 +1,4 @@
-"""Takes a tensor graph as the user built it; leaves it without sorts, long scans or idle movement."""
+"""Takes a tensor graph as the user built it; leaves no sorts, long scans or idle movement."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""The seed and the count of draws on each device.
+"""The key of each device's next random draw.
 
-Both are tensors that are only ever written in place, so a JIT replay advances and follows them.
+It is a tensor that is only ever written in place, so a JIT replay advances it and follows a seed.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -20,33 +20,25 @@ from tinycore.tensor.indexing import Indexing
 from tinycore.tensor.trace import untraced
 
 _STATE_VERSION = 1
+# Draw n has the key `seed + n * _KEY_STEP`. The step is odd, so all keys come before any repeats,
+# and it is 2**64 over the golden ratio, so nearby seeds start far apart in that order.
+_KEY_STEP = 0x9E3779B97F4A7C15
 
 
-class _Stream(NamedTuple):
-    seed: Indexing
-    draws: Indexing
-
-    def set(self, seed: int, draws: int) -> None:
-        for tensor, number in zip(self, (seed, draws)):
-            tensor.assign(type(tensor)(np.uint64(number), tensor.device))
-        self.seed.realize(self.draws)
-
-
-class _Streams:
+class _Keys:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.seed = int.from_bytes(os.urandom(8))
-        self.by_device: dict[str, _Stream] = {}
+        self.by_device: dict[str, Indexing] = {}
 
-    def on(self, device: str, kind: type[Indexing]) -> _Stream:
+    def on(self, device: str, kind: type[Indexing]) -> Indexing:
         if device not in self.by_device:
             with untraced():  # made as part of a capture, it would start again in each replay
-                seed, draws = (kind(np.uint64(number), device) for number in (self.seed, 0))
-            self.by_device[device] = _Stream(seed, draws)
+                self.by_device[device] = kind(np.uint64(self.seed), device)
         return self.by_device[device]
 
 
-_streams = _Streams()
+_keys = _Keys()
 
 
 class RandomState(Indexing):
@@ -56,38 +48,37 @@ class RandomState(Indexing):
     def manual_seed(seed: int = 0) -> None:
         """Start the random numbers of every device again from `seed`. All give the same stream."""
         seed = operator.index(seed) % (1 << 64)
-        with _streams.lock:
-            _streams.seed = seed
-            for stream in _streams.by_device.values():
-                stream.set(seed, 0)
+        with _keys.lock:
+            _keys.seed = seed
+            for key in _keys.by_device.values():
+                key.assign(np.uint64(seed)).realize()
 
     @classmethod
     def get_rng_state(cls, device: str | None = None) -> Self:
-        """Where a device's random numbers stand, as three uint64s: version, seed and draws."""
-        with _streams.lock:
-            seed, draws = _streams.on(canonical_name(device), cls)
-            place = iota((3,), 0)
-            state = (place < 1).where(_STATE_VERSION, (place < 2).where(seed.uop, draws.uop))
-            return cls._constant(state, seed.device).realize()
+        """Where a device's random numbers stand, as two uint64s: a version and the next key."""
+        with _keys.lock:
+            key = _keys.on(canonical_name(device), cls)
+            state = (iota((2,), 0) < 1).where(_STATE_VERSION, key.uop)
+            return cls._constant(state, key.device).realize()
 
     @classmethod
     def set_rng_state(cls, state: Self, device: str | None = None) -> None:
         """Make a device go on from a state that `get_rng_state` gave, on any device."""
-        if not isinstance(state, Indexing) or (state.shape, state.dtype) != ((3,), dtypes.uint64):
-            raise ValueError("a random state is the tensor of three uint64s from get_rng_state")
-        version, seed, draws = state.tolist()
+        if not isinstance(state, Indexing) or (state.shape, state.dtype) != ((2,), dtypes.uint64):
+            raise ValueError("a random state is the tensor of two uint64s from get_rng_state")
+        version, key = state.tolist()
         if version != _STATE_VERSION:
             raise ValueError(
                 f"this random state has version {version}; this tinycore reads {_STATE_VERSION}"
             )
-        with _streams.lock:
-            _streams.on(canonical_name(device), cls).set(seed, draws)
+        with _keys.lock:
+            _keys.on(canonical_name(device), cls).assign(np.uint64(key)).realize()
 
     @classmethod
     def _draw(cls, shape: Shape, device: str) -> Draw:
-        """Take the next key. That happens now, so that no chain of lazy states grows."""
-        with _streams.lock:
-            seed, draws = _streams.on(device, cls)
-            key = draws.threefry(seed)
-            key.realize(draws.assign(draws + 1))
-        return Draw(key.uop, shape)
+        """Take the next key. That happens now, so that no chain of lazy keys grows."""
+        with _keys.lock:
+            key = _keys.on(device, cls)
+            taken = key.clone()
+            taken.realize(key._write(key.uop + _KEY_STEP))
+        return Draw(taken.uop, shape)
