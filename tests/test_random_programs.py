@@ -34,7 +34,7 @@ class Program:
         self.expanded = set()
         self.lines = []
         makers = [self.view, self.view, self.arithmetic, self.arithmetic, self.reduce, self.write]
-        makers += [self.matmul, self.assemble, self.realize, self.index]
+        makers += [self.matmul, self.assemble, self.realize, self.index, self.normalize]
         for _ in range(rng.randint(2, 12)):
             i = max(rng.randrange(len(self.values)) for _ in range(2))
             if made := rng.choice(makers)(i, self.values[i]):
@@ -131,6 +131,19 @@ class Program:
             return small(cast(result, "float32", ours), ours)
 
         return f"{kind}({axes})", line, False
+
+    def normalize(self, i, x):
+        if x.ndim == 0 or x.size == 0:
+            return None
+        axis = self.rng.choice([-1, -1, self.rng.randrange(x.ndim)])
+
+        def line(v, ours):
+            keep = {"keepdim" if ours else "keepdims": True}
+            a = cast(v[i], "float32", ours)
+            centred = small(a - a.max(axis, **keep), ours)
+            return small(centred + centred.sum(axis, **keep), ours)
+
+        return f"normalize({axis})", line, False
 
     def matmul(self, i, x):
         if x.ndim < 2 or x.size > 20000:

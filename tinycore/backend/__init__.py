@@ -30,6 +30,7 @@ from tinycore.codegen.contraction import Contraction, extent, find_contraction, 
 from tinycore.codegen.lanes import stride_of
 from tinycore.codegen.linearize import LinearKernel, Loop
 from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.stages import block_rows, find_stages, row_loops
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.graph import toposort
 from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of
@@ -71,11 +72,13 @@ __all__ = [
     "TimesLaunches",
     "UOp",
     "accumulate_in_memory",
+    "block_rows",
     "buffer_of",
     "compile_llvm",
     "dtypes",
     "extent",
     "find_contraction",
+    "find_stages",
     "hookimpl",
     "host_cpu",
     "kind_of",
@@ -85,6 +88,7 @@ __all__ = [
     "options",
     "own_nodes",
     "ranges_of",
+    "row_loops",
     "scratch_layout",
     "size_of",
     "source_fingerprint",

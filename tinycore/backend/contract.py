@@ -12,6 +12,7 @@ from tinycore.codegen.linearize import LinearKernel
 from tinycore.codegen.nest import LoopNest
 from tinycore.ir.dtype import DType
 from tinycore.ir.target import Target
+from tinycore.ir.uop import UOp
 
 CONTRACT_VERSION = 1
 
@@ -42,10 +43,17 @@ class Compiler(ABC):
 
     target: Target
     fingerprint: str
-    """Changes whenever the code behind the three methods does. Part of the compile cache's key."""
+    """Changes whenever the code behind these methods does. Part of the compile cache's key."""
 
     def schedule(self, nest: LoopNest) -> None:  # noqa: B027
         """Apply loop transforms. With none, one work item runs plain scalar loops."""
+
+    def split(self, graph: UOp) -> tuple[UOp, int] | None:
+        """A range of a fold in the kernel, and into how many parts to cut it before scheduling.
+
+        One program then folds the parts side by side, and a second joins them and finishes.
+        """
+        return None
 
     @abstractmethod
     def render(self, kernel: LinearKernel) -> str:

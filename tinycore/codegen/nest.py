@@ -65,11 +65,14 @@ class LoopNest:
 
         self.graph = rebuild(self.graph, masked)
 
-    def split(self, loop: UOp, factor: int, kind: RangeKind = RangeKind.LOOP) -> tuple[UOp, UOp]:
+    def split(
+        self, loop: UOp, factor: int, kind: RangeKind = RangeKind.LOOP, spread: bool = False
+    ) -> tuple[UOp, UOp]:
         """Split into (outer, inner), the inner one having `factor` iterations and the given kind.
 
         The factor need not divide the size. The last inner loop is then shorter or, if it is
-        lanes, masked; `peel` keeps those masks out of the other iterations.
+        lanes, masked; `peel` keeps those masks out of the other iterations. Lanes that are `spread`
+        lie far apart, each running through its own part of the range, if its size is a constant.
         """
         loop = self.current(loop)
         if loop.op is not Ops.RANGE:
@@ -82,28 +85,31 @@ class LoopNest:
         exact = simplify(loop.src[0] % factor) is const(0)
         if kind in LANE_KINDS:
             inner = self.new_range(factor, kind)
+            spread = spread and isinstance(size, int)
+            position = inner * ceil_div(size, factor) + outer if spread else outer * factor + inner
             if not exact:
-                self._mask(loop, outer * factor + inner < size)
+                self._mask(loop, position < size)
         else:
             length = size if whole else factor if exact else clamp(size - outer * factor, 0, factor)
             inner = self.new_range(length, kind)
-        self.graph = replace_ranges(self.graph, {loop: (outer * factor + inner, (outer, inner))})
+            position = outer * factor + inner
+        self.graph = replace_ranges(self.graph, {loop: (position, (outer, inner))})
         return outer, inner
 
     def vectorize(self, loop: UOp, lanes: int) -> tuple[UOp, UOp]:
         """Split off the lanes of a vector. In a fold, each lane accumulates on its own."""
         return self._lanes_outermost_in_fold(*self.split(loop, lanes, RangeKind.VECTOR))
 
-    def upcast(self, loop: UOp, count: int) -> tuple[UOp, UOp]:
+    def upcast(self, loop: UOp, count: int, spread: bool = False) -> tuple[UOp, UOp]:
         """Split off `count` copies of the body that share their inner loops.
 
         For an output this is a register tile. In a fold, each copy has its own accumulator.
         """
-        return self._lanes_outermost_in_fold(*self.split(loop, count, RangeKind.UNROLL))
+        return self._lanes_outermost_in_fold(*self.split(loop, count, RangeKind.UNROLL, spread))
 
-    def unroll(self, loop: UOp, count: int) -> tuple[UOp, UOp]:
+    def unroll(self, loop: UOp, count: int, spread: bool = False) -> tuple[UOp, UOp]:
         """Split off `count` copies of the body. In a fold they feed one accumulator."""
-        return self.split(loop, count, RangeKind.UNROLL)
+        return self.split(loop, count, RangeKind.UNROLL, spread)
 
     def _lanes_outermost_in_fold(self, outer: UOp, inner: UOp) -> tuple[UOp, UOp]:
         if self.current(inner).op is Ops.RANGE and (closer := self.closer(inner)).op is Ops.FOLD:

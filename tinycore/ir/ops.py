@@ -35,6 +35,7 @@ class Ops(IntEnum):
     RANK = auto()  # digits; their count: where a stable sort along the last axis puts each
     CONTIGUOUS = auto()  # x: gets a buffer
     WAIT = auto()  # x, *earlier: x, read only once the others are computed. All get buffers.
+    STAGE = auto()  # x; the axis of the kernel's result, or None, that each axis moves with
     DETACH = auto()  # x: passes no gradient
     COPY = auto()  # value; the device that it moves to
 

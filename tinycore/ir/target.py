@@ -45,6 +45,8 @@ class Target:
     """The most work items in a workgroup."""
     cache_bytes: tuple[int, ...] = ()
     """The data caches of one core, from the nearest out."""
+    row_bytes: int = 0
+    """The longest row that fused kernels may pass on in scratch memory. 0 turns row fusion off."""
     tiles: tuple[Tile, ...] = ()
     features: tuple[str, ...] = ()
     """Anything else that changes the code, in the compiler's own words."""

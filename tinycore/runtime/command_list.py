@@ -16,7 +16,7 @@ from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.plugins import manager
-from tinycore.runtime.programs import load_kernel
+from tinycore.runtime.programs import load_kernel, split_long_folds
 from tinycore.runtime.selection import open_device
 from tinycore.schedule.commands import Move, Run, Step, renumbered
 from tinycore.schedule.memory import drop_dead_steps, plan_memory
@@ -44,7 +44,8 @@ class CommandList:
     ) -> None:
         self.device_name = device
         self._device = open_device(device)
-        self._steps = drop_dead_steps(steps, temporaries)
+        steps, temporaries = drop_dead_steps(steps, temporaries), dict(temporaries)
+        self._steps = list(split_long_folds(steps, temporaries, self._device.compiler))
         self._memory = plan_memory(self._steps, temporaries)
         self._arena_slot = slot_count
         self._fixed_buffers = dict(fixed or {})  # keeps them alive
@@ -53,7 +54,7 @@ class CommandList:
         self._replay = None
         if isinstance(self._device, Replays):
             self._replay = self._device.record(self._commands, self._fixed)
-        runs = [step for step in self._steps if isinstance(step, Run)]
+        runs = [step for step in steps if isinstance(step, Run)]
         self._kernel_count = len(runs)
         self._variables: dict[UOp, int] = {}
         distinct = Counter((run.kernel, run.scalars) for run in runs)

@@ -19,10 +19,10 @@ from tinycore.schedule.movement import only_splits_or_merges
 from tinycore.symbolic.sizes import capacity
 
 WRITES = frozenset({Ops.AFTER, Ops.SCATTER})
-_OWN_KERNEL = WRITES | {Ops.SCAN, Ops.RANK}
+OWN_KERNEL = WRITES | {Ops.SCAN, Ops.RANK}
 BUFFER_VIEWS = frozenset({Ops.PARAM, Ops.CONTIGUOUS, Ops.WAIT})
 """They need no kernel: each is a buffer that is there already."""
-_STORED = _OWN_KERNEL | BUFFER_VIEWS
+_STORED = OWN_KERNEL | BUFFER_VIEWS
 
 # In units of one add.
 _OP_COSTS = dict.fromkeys(TRANSCENDENTAL, 16) | {Ops.BITCAST: 0, Ops.DIV: 3, Ops.SQRT: 3}
@@ -143,7 +143,7 @@ class _Chooser:
         return not _worth_repeating(node, cost, uses)
 
     def use_of_operands(self, node: UOp, use: _Use) -> _Use:
-        if node.op in ELEMENTWISE or node.op in _OWN_KERNEL:
+        if node.op in ELEMENTWISE or node.op in OWN_KERNEL:
             return use
         key = (use.path, node.op, node.arg, node.src[1:], shape_of(node.src[0]))
         use = use._replace(path=self.paths.setdefault(key, len(self.paths) + 1))
@@ -166,10 +166,10 @@ class _Chooser:
         if node.op in WRITES:
             self.buffers.add(stored_as(below[0]))
             below = below[1:]
-        if node in self.buffers or node.op in _OWN_KERNEL or self.needs_buffer(node, uses):
+        if node in self.buffers or node.op in OWN_KERNEL or self.needs_buffer(node, uses):
             self.buffers.add(node)
             work = node.src[1] if node.op in WRITES else node
-            uses = [_Use(node, 0, _size(work), irregular=node.op in _OWN_KERNEL - {Ops.AFTER})]
+            uses = [_Use(node, 0, _size(work), irregular=node.op in OWN_KERNEL - {Ops.AFTER})]
         for use in uses:
             self.kernel_nodes[use.kernel] += 1
             if below:

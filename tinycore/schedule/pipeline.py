@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinycore.ir.spec import Level, verify
+from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
 from tinycore.options import options
 from tinycore.schedule.commands import Step, renumbered
 from tinycore.schedule.fusion import choose_buffers, stored_as
 from tinycore.schedule.order import order
 from tinycore.schedule.prepare import prepare
+from tinycore.schedule.rows import fuse_rows
 from tinycore.schedule.tasks import make_tasks
 
 
@@ -39,7 +41,9 @@ class Schedule(NamedTuple):
         )
 
 
-def make_schedule(sink: UOp, slot_count: int, variables: Sequence[UOp] = ()) -> Schedule:
+def make_schedule(
+    sink: UOp, target: Target, slot_count: int, variables: Sequence[UOp] = ()
+) -> Schedule:
     """Schedule a SINK whose arg gives the slot in which each of its first sources must end.
 
     Slots below `slot_count` are the caller's, and its PARAMs name them. A result that is a chain
@@ -53,7 +57,9 @@ def make_schedule(sink: UOp, slot_count: int, variables: Sequence[UOp] = ()) -> 
         verify(sink, Level.TENSOR, "prepare")
     stored = [stored_as(node) for node in sink.src]
     results, wanted = stored[: len(destinations)], stored[len(destinations) :]
-    tasks = list(make_tasks(choose_buffers(results)))
+    buffers = choose_buffers(results)
+    buffers, stages = fuse_rows(buffers, set(results), target.row_bytes)
+    tasks = list(make_tasks(buffers, stages))
     scalars = {variable: number for number, variable in enumerate(variables)}
     steps, sizes, slot_of = order(tasks, results, destinations, slot_count, scalars)
     return Schedule(steps, sizes, [slot_of.pop(node, None) for node in wanted])

@@ -10,7 +10,18 @@ import itertools
 from collections.abc import Generator
 
 from tinycore.ir.dtype import index
-from tinycore.ir.loops import after, end, fold, group, kind_of, load, make_range, scratch, store
+from tinycore.ir.loops import (
+    after,
+    end,
+    fold,
+    group,
+    kind_of,
+    load,
+    make_range,
+    ranges_of,
+    scratch,
+    store,
+)
 from tinycore.ir.ops import ELEMENTWISE, MOVEMENT, Ops, RangeKind
 from tinycore.ir.shape import Shape, param, shape_of
 from tinycore.ir.uop import TRUE, Size, UOp, alu, as_node, const
@@ -35,6 +46,8 @@ class _Builder:
     def __init__(self) -> None:
         self.numbers = itertools.count()
         self.values: dict[_Request, UOp] = {}
+        self.outputs: Position = ()
+        self.stages: dict[UOp, UOp] = {}
 
     def range(self, size: Size, kind: RangeKind = RangeKind.LOOP) -> UOp:
         if size == 1 and kind is RangeKind.LOOP:
@@ -80,6 +93,8 @@ class _Builder:
             loops = {axis: self.range(shape_of(node.src[0])[axis]) for axis in axes}
             source = tuple([loops.get(axis, at) for axis, at in enumerate(position)])
             return fold(op, (yield node.src[0], source, stray), *loops.values())
+        if node.op is Ops.STAGE:
+            return (yield from self.staged(node, position, stray))
         gathers = node.op is Ops.GATHER
         below = []
         for src in node.src[gathers:]:
@@ -91,9 +106,34 @@ class _Builder:
         value = yield node.src[0], _clamped(source, within), False
         return inside(source, within).where(value, 0)
 
+    def staged(self, node: UOp, position: Position, stray: bool) -> Generator[_Request, UOp, UOp]:
+        """Fill scratch memory with the row of `node` that the kernel is at, once, and read that."""
+        shape = shape_of(node)
+        within = [axis for axis, row in enumerate(node.arg) if row is None]
+        sizes = max_shape([shape[axis] for axis in within])
+        if node not in self.stages:
+            own = tuple(
+                [
+                    self.range(size) if row is None else self.outputs[row]
+                    for size, row in zip(shape, node.arg)
+                ]
+            )
+            value = yield node.src[0], own, False
+            buffer, loops = (
+                scratch(node.dtype, capacity(sizes), next(self.numbers)),
+                [own[axis] for axis in within],
+            )
+            self.stages[node] = after(
+                buffer, end(store(buffer, flatten(loops, sizes), value), *loops)
+            )
+        at = [position[axis] for axis in within]
+        return load(self.stages[node], flatten(at, sizes), inside(at, sizes) if stray else TRUE)
+
     def fill(self, node: UOp) -> UOp:
-        position = self.ranges(shape_of(node))
-        return end(store(*_address(0, node, position), self.value(node, position)), *position)
+        position = self.outputs = self.ranges(shape_of(node))
+        stored = store(*_address(0, node, position), self.value(node, position))
+        rows = frozenset().union(*map(ranges_of, self.stages.values()))
+        return end(stored, *sorted(position, key=lambda loop: loop not in rows))
 
     def assign(self, node: UOp) -> UOp:
         view, value = node.src[1].src

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tinycore.ir.dtype import void
@@ -18,6 +18,7 @@ from tinycore.schedule.fusion import BUFFER_VIEWS, WRITES, stored_as
 from tinycore.schedule.kernel import Kernel, describe
 from tinycore.schedule.rangeify import rangeify
 from tinycore.schedule.reshape_loops import reshape_loops
+from tinycore.schedule.rows import Axes
 from tinycore.symbolic.bounds import bounds
 from tinycore.symbolic.simplify import simplify
 from tinycore.symbolic.sizes import capacity
@@ -45,28 +46,43 @@ def nbytes(node: UOp) -> int:
     return capacity(shape_of(node)) * node.dtype.itemsize
 
 
-def _cut_out(root: UOp, buffers: Container[UOp], slots: dict[UOp, int], waits: list[UOp]) -> UOp:
-    """The graph from `root` to the nearest buffers, which become PARAMs and are added to `slots`."""
+class _Cutter:
+    """Cuts a kernel's graph out at the nearest buffers, which become PARAMs."""
 
-    def is_buffer(node: UOp) -> bool:
-        return node.op in BUFFER_VIEWS or node in buffers
+    def __init__(
+        self, buffers: Container[UOp], stages: Mapping[UOp, Axes], slots: dict[UOp, int]
+    ) -> None:
+        self.buffers, self.stages, self.slots = buffers, stages, slots
+        self.waits: list[UOp] = []
+        self._new: dict[UOp, UOp] = {}
 
-    def cut(node: UOp) -> UOp:
-        edge = toposort(node, lambda below: () if is_buffer(below) else below.src)
-        return substitute(node, {x: as_param(x) for x in edge if is_buffer(x)})
+    def _is_buffer(self, node: UOp) -> bool:
+        return node.op in BUFFER_VIEWS or node in self.buffers
 
-    def as_param(node: UOp) -> UOp:
-        waits.extend(map(stored_as, node.src[1:] if node.op is Ops.WAIT else ()))
-        slot = slots.setdefault(stored_as(node), max(slots.values(), default=0) + 1)
+    def _as_param(self, node: UOp) -> UOp:
+        self.waits += map(stored_as, node.src[1:] if node.op is Ops.WAIT else ())
+        slot = self.slots.setdefault(stored_as(node), max(self.slots.values(), default=0) + 1)
         return param(slot, node.dtype, shape_of(node))
 
-    if root.op not in WRITES:
-        return root.with_src(tuple(map(cut, root.src)))
-    base = param(0, root.dtype, shape_of(root))
-    if root.op is Ops.SCATTER:
-        return root.with_src((base, *map(cut, root.src[1:])))
-    view, value = root.src[1].src
-    return write(base, substitute(view, {root.src[0]: base}), cut(value))
+    def _below(self, top: UOp) -> UOp:
+        new = self._new
+        for node in toposort(top, lambda x: () if self._is_buffer(x) else x.src):
+            if self._is_buffer(node):
+                new[node] = self._as_param(node)
+                continue
+            new[node] = node.with_src(tuple([new[src] for src in node.src]))
+            if node in self.stages:
+                new[node] = UOp(Ops.STAGE, node.dtype, (new[node],), self.stages[node])
+        return new[top]
+
+    def cut(self, root: UOp) -> UOp:
+        if root.op not in WRITES:
+            return root.with_src(tuple(map(self._below, root.src)))
+        base = param(0, root.dtype, shape_of(root))
+        if root.op is Ops.SCATTER:
+            return root.with_src((base, *map(self._below, root.src[1:])))
+        view, value = root.src[1].src
+        return write(base, substitute(view, {root.src[0]: base}), self._below(value))
 
 
 def _kernel_for(graph: UOp, buffer_count: int) -> tuple[Kernel, tuple[UOp, ...]]:
@@ -98,32 +114,37 @@ def _reads_what_it_overwrites(kernel: Kernel) -> bool:
     return False
 
 
-def _task(root: UOp, buffers: Container[UOp]) -> Task:
+def _task(root: UOp, buffers: Container[UOp], stages: Mapping[UOp, Axes]) -> Task:
     base = stored_as(root.src[0]) if root.op in WRITES else None
     if nbytes(root) == 0:
         return Task(root, base=base)
     # A scatter that reads its base gets it as a second buffer, which `order` then has to copy.
     slots = {base: 0} if base is not None and root.op is Ops.AFTER else {}
-    waits: list[UOp] = []
-    graph = _cut_out(root, buffers, slots, waits)
+    cutter = _Cutter(buffers, stages, slots)
+    graph = cutter.cut(root)
     inputs = tuple([node for node, slot in slots.items() if slot])
     kernel, variables = _kernel_for(graph, 1 + len(inputs))
     return Task(
-        root, None if kernel.graph is NOTHING else kernel, inputs, variables, base, tuple(waits)
+        root,
+        None if kernel.graph is NOTHING else kernel,
+        inputs,
+        variables,
+        base,
+        tuple(cutter.waits),
     )
 
 
-def make_tasks(nodes: Sequence[UOp]) -> Iterator[Task]:
+def make_tasks(nodes: Sequence[UOp], stages: Mapping[UOp, Axes]) -> Iterator[Task]:
     buffers = set(nodes)
     for node in nodes:
-        task = _task(node, buffers)
+        task = _task(node, buffers, stages)
         if node.op is Ops.AFTER and task.kernel and _reads_what_it_overwrites(task.kernel):
             # Compute the whole value first. The wrapper is a node that no other task reads.
             view, value = node.src[1].src
             staged = UOp(Ops.FLIP, value.dtype, (value,), ())
             if staged not in buffers:
                 buffers.add(staged)
-                yield _task(staged, buffers)
-            task = _task(write(node.src[0], view, staged), buffers)
+                yield _task(staged, buffers, stages)
+            task = _task(write(node.src[0], view, staged), buffers, stages)
             task.output = node
         yield task

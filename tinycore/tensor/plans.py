@@ -17,6 +17,7 @@ from tinycore.ir.shape import shape_of, sized, sizes_of
 from tinycore.ir.uop import UOp
 from tinycore.lru import LRU
 from tinycore.runtime.command_list import CommandList
+from tinycore.runtime.selection import open_device
 from tinycore.schedule.pipeline import Schedule, make_schedule
 from tinycore.symbolic.bounds import highest
 from tinycore.tensor.trace import ScalarSource
@@ -157,7 +158,8 @@ def _make_plan(
     nodes, variables = _build(flat, varying)
     sink = UOp(Ops.SINK, src=tuple([nodes[number] for number in roots]), arg=destinations)
     slot_count = max(len(flat.inputs), max(destinations) + 1)
-    schedule = make_schedule(sink, slot_count, variables).keeping_byproducts(slot_count)
+    target = open_device(device).compiler.target
+    schedule = make_schedule(sink, target, slot_count, variables).keeping_byproducts(slot_count)
     kept = [i for i, slot in enumerate(schedule.byproducts) if slot is not None]
     commands = CommandList(device, schedule.steps, slot_count + len(kept), schedule.temporaries)
     return Plan(sink, variables, schedule, kept, commands)

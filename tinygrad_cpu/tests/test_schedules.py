@@ -103,3 +103,50 @@ def test_transcendentals():
     assert_allclose(
         ours.numpy(), np.exp(x) + np.log(abs(x) + 1) + np.sin(x) + np.tanh(x), 2e-6, 1e-6
     )
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def one_kernel(tensor):
+    GlobalCounters.reset()
+    result = tensor.numpy()
+    assert GlobalCounters.kernel_count == 1
+    return result
+
+
+@pytest.mark.parametrize("shape", [(77,), (131, 10), (3, 45, 301)])
+def test_softmax_and_norms_are_one_kernel_each(shape):
+    x = whole(*shape)
+    t, centred = Tensor(x), x - x.mean(-1, keepdims=True)
+    assert_allclose(one_kernel(t.softmax()), softmax(x), 1e-5)
+    assert_allclose(one_kernel(t.layernorm(eps=0)), centred / x.std(-1, keepdims=True), 1e-5, 1e-6)
+    rms = t * (t.square().mean(-1, keepdim=True) + 1).rsqrt()
+    assert_allclose(one_kernel(rms), x / np.sqrt((x * x).mean(-1, keepdims=True) + 1), 1e-5)
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "added", "filled", "reversed"])
+@pytest.mark.parametrize(("heads", "rows", "columns"), [(3, 131, 131), (1, 50, 300), (9, 1, 70)])
+def test_attention_is_one_kernel(mask, heads, rows, columns):
+    q, k, v = whole(heads, rows, 20) / 4, whole(heads, columns, 20), whole(heads, columns, 24)
+    scores = Tensor(q) @ Tensor(k).transpose(1, 2)
+    lower = Tensor.arange(columns) <= Tensor.arange(rows).unsqueeze(1)
+    visible = np.tri(rows, columns, dtype=bool) | (mask == "none")
+    if mask == "reversed":
+        lower, visible = lower.flip(0), visible[::-1]
+    scores = {
+        "none": scores,
+        "added": scores + lower.where(0.0, -np.inf),
+        "filled": scores.masked_fill(~lower, -np.inf),
+    }.get(mask, lower.where(scores, -np.inf))
+    expected = softmax(np.where(visible, q @ k.transpose(0, 2, 1), -np.inf)) @ v
+    assert_allclose(one_kernel(scores.softmax() @ Tensor(v)), expected, 1e-4, 1e-5)
+
+
+def test_long_folds_with_few_outputs():
+    x, y = whole(5003, 13), whole(5003, 21)
+    assert_array_equal(one_kernel(Tensor(x).T @ Tensor(y) + 1), x.T @ y + 1)
+    assert_array_equal(one_kernel(Tensor(y).sum(0)), y.sum(0))
+    assert_array_equal(one_kernel((Tensor(y) - 9).max()), (y - 9).max())

@@ -9,12 +9,13 @@ import numpy as np
 from tinycore.backend.contract import Backend, Compiler, Device, DeviceError, Program, Region
 from tinycore.backend.device_spec import DeviceSpec
 from tinycore.backend.hooks import hookimpl
-from tinycore.codegen.contraction import extent
+from tinycore.codegen.contraction import extent, own_nodes
 from tinycore.codegen.linearize import LinearKernel, linearize
 from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.stages import find_stages, row_loops
 from tinycore.ir.dtype import dtypes
 from tinycore.ir.graph import toposort
-from tinycore.ir.loops import kind_of
+from tinycore.ir.loops import kind_of, ranges_of
 from tinycore.ir.numbers import Array
 from tinycore.ir.ops import ELEMENTWISE, Ops, RangeKind
 from tinycore.ir.target import Target
@@ -26,24 +27,48 @@ from tinycore.runtime.devices.interpreter import interpret
 _MAX_LANES = 4096
 
 
+def _plain_loops(root: UOp) -> list[UOp]:
+    """Those that `root` closes, but for the guards that `distribute` leaves around whole rows."""
+    loops = root.src[1:] if root.op is Ops.END else ()
+    return [x for x in loops if kind_of(x) is RangeKind.LOOP and len(ranges_of(x)) == 1]
+
+
 class ReferenceCompiler(Compiler):
     """Its programs are the IR's text form."""
 
     def __init__(self, like: Compiler | None = None) -> None:
         self._like = like
-        self.target = like.target if like else Target("python", ELEMENTWISE, frozenset(dtypes.all))
+        self.target = (
+            like.target
+            if like
+            else Target("python", ELEMENTWISE, frozenset(dtypes.all), row_bytes=1 << 18)
+        )
         self.fingerprint = f"reference {like.fingerprint if like else ''}"
 
     def schedule(self, nest: LoopNest) -> None:
         """NumPy is fast across work items and lanes, so put as much as possible there."""
         if self._like is not None:
             return self._like.schedule(nest)
-        for loop in nest.graph.src[1:] if nest.graph.op is Ops.END else ():
-            if kind_of(loop) is RangeKind.LOOP:
-                nest.distribute(loop, extent([loop]))
-        for total in (node for node in toposort(nest.graph) if node.op is Ops.FOLD):
-            longest = max(total.src[1:], key=lambda loop: extent([loop]))
-            nest.vectorize(longest, min(extent([longest]), _MAX_LANES))
+        stages = find_stages(nest.graph)
+        for loop in row_loops(nest.graph) if stages else _plain_loops(nest.graph):
+            nest.distribute(loop, extent([loop]))
+        if any(
+            node.op is Ops.RANGE and kind_of(node) is RangeKind.SERIAL
+            for node in toposort(nest.graph)
+        ):
+            return None
+        for root in [nest.graph, *stages.values()]:
+            folds = [node for node in own_nodes(root) if node.op is Ops.FOLD]
+            loops = [
+                *(loop for total in folds for loop in total.src[1:]),
+                *_plain_loops(root) * bool(stages),
+            ]
+            if loops:
+                longest = max(loops, key=lambda loop: extent([loop]))
+                nest.vectorize(longest, min(extent([longest]), _MAX_LANES))
+
+    def split(self, graph: UOp) -> tuple[UOp, int] | None:
+        return None if self._like is None else self._like.split(graph)
 
     def render(self, kernel: LinearKernel) -> str:
         return to_text(UOp(Ops.SINK, src=(kernel.graph, *kernel.variables), arg=()))

@@ -8,12 +8,13 @@ from tinycore.backend import (
     Compiler,
     LinearKernel,
     LoopNest,
+    UOp,
     compile_llvm,
     llvm_version,
     source_fingerprint,
 )
 from tinygrad_cpu.compiler.machines import Machine
-from tinygrad_cpu.compiler.schedule import schedule_kernel
+from tinygrad_cpu.compiler.schedule import choose_split, schedule_kernel
 from tinygrad_cpu.renderer import CPURenderer
 
 
@@ -25,6 +26,9 @@ class CPUCompiler(Compiler):
 
     def schedule(self, nest: LoopNest) -> None:
         schedule_kernel(nest, self.target)
+
+    def split(self, graph: UOp) -> tuple[UOp, int] | None:
+        return choose_split(graph, self.target)
 
     def render(self, kernel: LinearKernel) -> str:
         return CPURenderer(kernel, self.machine.calling_convention).render()

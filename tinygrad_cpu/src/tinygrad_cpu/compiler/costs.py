@@ -110,10 +110,7 @@ class Profile:
             total += self._trips[node] * cycles
         return total
 
-    def best_axis(self, candidates: list[UOp]) -> UOp | None:
+    def best_axis(self) -> UOp | None:
         """The innermost of equals wins; None if scalar code is best."""
-        if any(node.op is Ops.RUNNING for node in self.nodes):
-            # Scanning many rows in step makes as many streams, which evict each other's lines.
-            stores = [node.src[1] for node in self.accesses if node.op is Ops.STORE]
-            candidates = [x for x in candidates if all(stride_of(at, x) == 1 for at in stores)]
+        candidates = [*self.outputs, *(loop for total in self.folds for loop in total.src[1:])]
         return min([None, *reversed(candidates)], key=self.cycles)

@@ -18,7 +18,7 @@ from tinygrad_cpu.compiler.threads import share_out, work_items
 
 _SMALL_FOLD = 12  # terms that are written out in full
 _SUM_BLOCK = 256  # terms that one accumulator takes before it is added to the next level
-_ROWS_AT_ONCE = 8  # streams that the hardware prefetcher follows well
+_ROWS_AT_ONCE = 4  # streams that the hardware prefetcher follows well
 _TRANSPOSE_BLOCK = 64
 _LIGHT_BODY = 24  # cycles up to which a body is repeated over several registers
 
@@ -87,13 +87,15 @@ def _along_fold(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None
     _vectorize_fold(nest, total, axis, _lanes(axis, profile, registers))
     at = None if shared is None else outputs.index(shared)
     if at is not None:
-        outputs[at], _ = nest.upcast(outputs[at], min(4, extent([outputs[at]])))
+        outputs[at], _ = nest.upcast(
+            outputs[at], min(_ROWS_AT_ONCE, extent([outputs[at]])), spread=True
+        )
     outputs = share_out(nest, outputs, items)
     if at is not None:
         nest.peel(outputs[at])
 
 
-def _streams_rows(profile: Profile, axis: UOp) -> bool:
+def streams_rows(profile: Profile, axis: UOp) -> bool:
     """Whether the nest sums many long rows, so that registers could only hold a strip of them."""
     if len(profile.folds) != 1 or len(profile.loops) != len(profile.outputs):
         return False
@@ -106,7 +108,7 @@ def _streams_rows(profile: Profile, axis: UOp) -> bool:
             abs(stride_of(access.src[1], loop) or 0) >= extent([axis]) for loop in total.src[1:]
         )
         and extent([axis]) > 8 * profile.register_lanes
-        and 4 * _ROWS_AT_ONCE <= terms <= 64 * _SUM_BLOCK
+        and 8 * _ROWS_AT_ONCE <= terms <= 64 * _SUM_BLOCK
     )
 
 
@@ -122,7 +124,7 @@ def _stream_rows(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> Non
     nest.reorder([*others, axis])
     block, run = nest.split(axis, -(-size // blocks // lanes) * lanes)
     share_out(nest, [*others, block], items)
-    outer, rows = nest.unroll(total.src[-1], _ROWS_AT_ONCE)
+    outer, rows = nest.unroll(total.src[-1], _ROWS_AT_ONCE, spread=True)
     total = nest.closer(rows)
     for (loop,) in accumulate_in_memory(nest, total, total.src[1:-1], [nest.current(run)]):
         nest.peel(nest.vectorize(loop, lanes)[0])
@@ -176,9 +178,7 @@ def _along_output(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> No
 def schedule_loops(nest: LoopNest, root: UOp, target: Target, threaded: bool = False) -> None:
     """Schedule the nest `root`. Only a kernel's outermost nest can be `threaded`."""
     profile = Profile(root, target)
-    axis = profile.best_axis(
-        [*profile.outputs, *(x for fold in profile.folds for x in fold.src[1:])]
-    )
+    axis = profile.best_axis()
     items = work_items(profile.cycles(axis), target) if threaded else 1
     if axis is None:
         for total in profile.folds:
@@ -190,7 +190,7 @@ def schedule_loops(nest: LoopNest, root: UOp, target: Target, threaded: bool = F
         x for x in (profile.contiguous_across(a, axis) for a in profile.accesses) if x is not None
     ]:
         _in_squares(nest, profile, axis, squares[0], items)
-    elif _streams_rows(profile, axis):
+    elif streams_rows(profile, axis):
         _stream_rows(nest, profile, axis, items)
     else:
         _along_output(nest, profile, axis, items)

@@ -36,6 +36,7 @@ class Machine(NamedTuple):
             vector_bytes=VECTOR_UNITS[self.arch].register_bytes,
             parallelism=thread_count(),
             cache_bytes=cache_sizes(),
+            row_bytes=1 << 18,
             tiles=VECTOR_UNITS[self.arch].tiles(),
             features=(self.triple, self.cpu, self.calling_convention, *self.features),
         )

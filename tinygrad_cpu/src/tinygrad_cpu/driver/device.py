@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+import time
 from array import array
 from collections.abc import Mapping, Sequence
 
@@ -121,11 +122,22 @@ class CPUDevice(Device):
     def load(self, program: Program) -> _Loaded:
         return _Loaded(program)
 
+    def _single(self, loaded: _Loaded, buffer_count: int, scalar_count: int) -> Replay:
+        slots = tuple(map(Slot, range(buffer_count)))
+        return self.record([Launch(loaded, slots, tuple(range(scalar_count)))], {})
+
+    def timed_launch(
+        self, loaded: _Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
+    ) -> float:
+        replay = self._single(loaded, len(buffers), len(scalars))
+        started = time.perf_counter()
+        replay(buffers, scalars)
+        return time.perf_counter() - started
+
     def launch(
         self, loaded: _Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
     ) -> None:
-        launch = Launch(loaded, tuple(map(Slot, range(len(buffers)))), tuple(range(len(scalars))))
-        self.record([launch], {})(buffers, scalars)
+        self._single(loaded, len(buffers), len(scalars))(buffers, scalars)
 
     def record(self, commands: Sequence[Command], fixed: Mapping[int, Region]) -> Replay:
         return _Recording(commands, fixed, self.compiler.target.parallelism)

@@ -1,0 +1,76 @@
+"""Kernels made by row fusion: nests that fill scratch rows, and a last one that uses them."""
+
+from __future__ import annotations
+
+from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.trim import trim_masked_tails
+from tinycore.ir.graph import rebuild, substitute, toposort
+from tinycore.ir.loops import buffer_of, end, kind_of, ranges_of, size_of
+from tinycore.ir.ops import Ops, RangeKind
+from tinycore.ir.uop import UOp
+from tinycore.symbolic.bounds import highest
+from tinycore.symbolic.simplify import simplify
+
+
+def find_stages(graph: UOp) -> dict[int, UOp]:
+    """The nest that fills each scratch buffer, by the buffer's number, earliest first."""
+    afters = (
+        node for node in toposort(graph) if node.op is Ops.AFTER and node.src[0].op is Ops.SCRATCH
+    )
+    return {node.src[0].arg[0]: node.src[1] for node in afters}
+
+
+def row_loops(graph: UOp) -> list[UOp]:
+    """The outermost loops that the stages are inside."""
+    used = frozenset().union(*map(ranges_of, find_stages(graph).values()))
+    loops = graph.src[1:] if graph.op is Ops.END else ()
+    return [loop for loop in loops if loop in used and kind_of(loop) is RangeKind.LOOP]
+
+
+def _closed_over(effect: UOp, row: UOp, own: UOp) -> UOp:
+    body, *loops = (
+        substitute(effect, {row: own}).src
+        if effect.op is Ops.END
+        else [substitute(effect, {row: own})]
+    )
+    return end(body, own, *loops)
+
+
+def block_rows(nest: LoopNest, count: int) -> tuple[list[UOp], UOp]:
+    """Let each nest do `count` rows before the next begins, so that it can tile across them.
+
+    Columns that a causal mask hides from a whole block are skipped. Returns the loops over blocks,
+    and the last nest.
+    """
+    rows = row_loops(nest.graph)
+    if not rows:
+        return [], nest.graph
+    block, row = nest.split(rows[-1], count)
+    outer = [loop for loop in (*rows[:-1], block) if loop.op is Ops.RANGE]
+    graph = trim_masked_tails(nest.graph, row)
+    body, *loops = graph.src if graph.op is Ops.END else (graph,)
+    last = end(body, *(loop for loop in loops if loop not in outer and loop is not row))
+    if row.op is Ops.RANGE:
+
+        def pitch(buffer: UOp) -> int:
+            """Long rows start an odd number of cache lines apart."""
+            line, size = 64 // buffer.dtype.itemsize, buffer.arg[1]
+            return size if size < 2 * line else (-(-size // line) | 1) * line
+
+        def widen(node: UOp, src: tuple[UOp, ...]) -> UOp:
+            if node.op is Ops.SCRATCH:
+                return UOp(
+                    node.op, node.dtype, src, (node.arg[0], pitch(node) * highest(size_of(row)))
+                )
+            if node.op is Ops.AFTER:
+                return node.with_src(
+                    (src[0], _closed_over(src[1], row, nest.new_range(size_of(row))))
+                )
+            if node.op in (Ops.LOAD, Ops.STORE) and buffer_of(node.src[0]).op is Ops.SCRATCH:
+                src = (src[0], src[1] + row * pitch(buffer_of(node.src[0])), *src[2:])
+            return node.with_src(src)
+
+        last = _closed_over(rebuild(last, widen), row, nest.new_range(size_of(row)))
+    last = simplify(last)
+    nest.graph = end(last, *outer)
+    return outer, last
