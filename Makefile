@@ -36,7 +36,7 @@ bench: $(VENV)/.dev
 $(SUITES): suite/%: $(VENV)/.dev
 	@echo "== tests of $*"; cd $(patsubst core,.,$*) || exit; \
 	cache=$$(mktemp -d) || exit; trap 'rm -rf "$$cache"' EXIT; \
-	TINYCORE_CACHE="$$cache" "$(BIN)/pytest" -q -rs tests $(PYTEST_ARGS) \
+	TINYCORE_CACHE="$$cache" "$(BIN)/pytest" -q -rs --rootdir=. tests $(PYTEST_ARGS) \
 	  $(if $(SLOW),$$(grep -qs -e --slow tests/conftest.py && echo --slow),-m "not slow")
 
 $(VENV)/.made:

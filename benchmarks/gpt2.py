@@ -123,8 +123,8 @@ def speed() -> None:
         fresh, cache = prompt, None
         for _ in range(count):
             with torch.inference_mode():
-                out = reference(torch.tensor([fresh]), past_key_values=cache, logits_to_keep=1)
-            fresh, cache = [int(out.logits[0, -1].argmax())], out.past_key_values
+                out = reference(torch.tensor([fresh]), cache=cache, logits_to_keep=1)
+            fresh, cache = [int(out.logits[0, -1].argmax())], out.cache
             yield fresh[0]
 
     def race(prompt: list[int], count: int) -> list[tuple[float, float]]:

@@ -203,6 +203,7 @@ def test_a_model_is_downloaded_once_and_then_starts_offline(hub, make_model, tok
         out, imported_http = done.stdout.splitlines()
         assert json.loads(out)["tokens"] == expected
         assert bool(hub.requests) == (imported_http == "True") == is_first
+        assert ("100%" in done.stderr) == is_first
     shutil.rmtree(tmp_path / "home")
     configure(tmp_path, model_type="bert")
     assert "architecture 'bert'" in hub.run("some/model").stderr

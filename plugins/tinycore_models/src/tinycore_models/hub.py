@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +56,22 @@ class ModelFiles:
         return None
 
     def _download(self, file: str) -> Path | None:
-        import huggingface_hub
-        from huggingface_hub import errors
+        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Progress(tqdm):
+            """Also shown in a log, though seldom. HF_HUB_DISABLE_PROGRESS_BARS hides it."""
+
+            def __init__(self, *arguments: Any, **keywords: Any) -> None:
+                interval = 0.1 if sys.stderr.isatty() else 5
+                super().__init__(
+                    *arguments, **keywords | {"disable": False, "mininterval": interval}
+                )
 
         # All files come from one commit, even if the branch has moved since the first was cached.
         revision = self._folder.name if self._folder else None
         try:
-            path = Path(huggingface_hub.hf_hub_download(self.name, file, revision=revision))
+            path = Path(hf_hub_download(self.name, file, revision=revision, tqdm_class=Progress))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError:
