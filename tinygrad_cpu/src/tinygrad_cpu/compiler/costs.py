@@ -113,4 +113,8 @@ class Profile:
     def best_axis(self) -> UOp | None:
         """The innermost of equals wins; None if scalar code is best."""
         candidates = [*self.outputs, *(loop for total in self.folds for loop in total.src[1:])]
+        if any(node.op is Ops.RUNNING for node in self.nodes):
+            # Scanning many rows in step makes as many streams, which evict each other's lines.
+            stores = [node.src[1] for node in self.accesses if node.op is Ops.STORE]
+            candidates = [x for x in candidates if all(stride_of(at, x) == 1 for at in stores)]
         return min([None, *reversed(candidates)], key=self.cycles)
