@@ -70,12 +70,13 @@ def train(
     data, about = Tensor([ids[letter] for letter in text]), {"letters": "".join(ids)}
     optimizer = nn.optim.AdamW(nn.state.get_parameters(model), lr=2e-3)
     warm_up = nn.optim.LinearLR(optimizer, start_factor=0.1, total_iters=50)
-    state = {"model": model, "schedule": warm_up, "random": Tensor.get_rng_state()}
+    random = Tensor.get_rng_state()
+    state = {"model": model, "optimizer": optimizer, "schedule": warm_up, "random": random}
     if file is not None and file.exists():
         if nn.state.safe_load_metadata(file)[2].get("__metadata__") != about:
             raise ValueError(f"{file} was not trained on a text with these characters")
         nn.state.load_state_dict(state, nn.state.safe_load(file))
-        Tensor.set_rng_state(state["random"])
+        Tensor.set_rng_state(random)
 
     @TinyJit
     def step() -> Tensor:
@@ -90,7 +91,7 @@ def train(
         losses.append(float(step()))
         bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
         if file is not None and (i % 100 == 0 or i == steps):
-            state["random"] = Tensor.get_rng_state()
+            random.assign(Tensor.get_rng_state())
             nn.state.safe_save(nn.state.get_state_dict(state), file, about)
     return losses
 

@@ -25,11 +25,10 @@ class Block:
         self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
         self.bn1, self.bn2 = nn.BatchNorm(outputs), nn.BatchNorm(outputs)
-        self.downsample = (
-            [nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm(outputs)]
-            if stride > 1
-            else []
-        )
+        self.downsample: list[nn.Conv2d | nn.BatchNorm] = []
+        if stride > 1:
+            self.downsample += [nn.Conv2d(inputs, outputs, 1, stride, bias=False)]
+            self.downsample += [nn.BatchNorm(outputs)]
 
     def __call__(self, x: Tensor) -> Tensor:
         change = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))

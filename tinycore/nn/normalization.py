@@ -16,7 +16,7 @@ def _widened(x: Tensor) -> Tensor:
     return x if x.dtype is dtypes.float64 else x.cast(dtypes.float32)
 
 
-def _affine_pair(wanted: bool, *shape: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+def _affine_pair(wanted: bool, *shape: int) -> tuple[Tensor | None, Tensor | None]:
     return (Tensor.ones(*shape), Tensor.zeros(*shape)) if wanted else (None, None)
 
 

@@ -59,6 +59,14 @@ def _takes_gradient(value: Value) -> bool:
     )
 
 
+def _has_its_own_grad(value: Value) -> bool:
+    """The view through which a jitted function gets a whole tensor shares that tensor's."""
+    tensor = value.tensor
+    if tensor is None or not value.is_current:
+        return False
+    return not tensor._is_argument or bool(tensor._steps_from_root)
+
+
 def _is_held_number(value: Value) -> bool:
     return value.is_current and not value.is_view and all(size == 1 for size in value.shape)
 
@@ -148,7 +156,7 @@ class Autograd(Protocols, metaclass=_Modes):
         seed, root = self._seed(gradient), self.uop.arg
         history = History([root])
         leaves = [value for value in history.values if value.is_leaf]
-        wanted = leaves or [value for value in history.values if value.is_current]
+        wanted = leaves or [value for value in history.values if _has_its_own_grad(value)]
         targets = dict.fromkeys(filter(_takes_gradient, wanted))
         found, totals = history.gradients({root: seed}, targets), []
         for value, node in found.items():

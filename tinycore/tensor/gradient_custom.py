@@ -20,7 +20,7 @@ Results = TypeVar("Results", bound=Tensor | Sequence[Tensor])
 _Backward = Callable[[Sequence[Value], Sequence[bool], Gradients], Gradients]
 
 
-def _values_of(results: object, name: str) -> list[Value]:
+def _values_of(results: Any, name: str) -> list[Value]:
     tensors = results if isinstance(results, list | tuple) else [results]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
@@ -32,7 +32,7 @@ def _values_of(results: object, name: str) -> list[Value]:
 
 
 def _attach(
-    results: Sequence[Value], kind: type, inputs: Sequence[Value], backward: _Backward
+    results: Sequence[Value], kind: Any, inputs: Sequence[Value], backward: _Backward
 ) -> Any:
     """New tensors equal to `results`, packed as a `kind`, whose gradient is `backward`."""
     outputs = [Value.of(value.node, value.device) for value in results]
@@ -82,7 +82,7 @@ def custom_gradient(
             inputs.append(argument.uop.arg)
             return argument.clone()  # `backward` must not see later writes
 
-        pair = function(*map(taken, args), **{key: taken(x) for key, x in kwargs.items()})
+        pair = function(*[taken(x) for x in args], **{key: taken(x) for key, x in kwargs.items()})
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise TypeError(f"{name} must return (result, backward), the second a function")
         results, user_backward = _values_of(pair[0], name), pair[1]

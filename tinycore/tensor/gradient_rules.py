@@ -203,6 +203,15 @@ def extreme(ctx: Step, node: UOp) -> Gradients:
     return [loses.where(0, share) for loses in losing]
 
 
+_X, _FLOOR = UPat.var("x"), UPat.const(name="floor")
+
+
+@rules.rule(UPat(Ops.WHERE, src=(UPat(Ops.CMPLE, src=(_X, _FLOOR)), _FLOOR, _X)))
+def rectifier(ctx: Step, x: UOp, floor: UOp) -> Gradients:
+    """Reads the result of a ReLU, so that its operand needs no buffer."""
+    return None, None, (ctx.result <= floor).where(0, ctx.gradient)
+
+
 @rules.rule(node_of(Ops.WHERE))
 def choice(ctx: Step, node: UOp) -> Gradients:
     return None, node.src[0].where(ctx.gradient, 0), node.src[0].where(0, ctx.gradient)

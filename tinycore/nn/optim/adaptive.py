@@ -6,15 +6,15 @@ import math
 from collections.abc import Iterable
 
 from tinycore.ir.ops import Ops
-from tinycore.ir.uop import alu
+from tinycore.ir.uop import UOp, alu
 from tinycore.nn.optim.momentum import length
 from tinycore.nn.optim.optimizer import Optimizer, Write, check_not_negative
 from tinycore.tensor.tensor import Tensor
 
 
-def _weight_so_far(decay: float, steps: Tensor) -> Tensor:
+def _weight_so_far(decay: float, steps: UOp) -> UOp:
     """`1 - decay ** steps`, without the cancellation that a decay near 1 would bring."""
-    return steps._derive(-alu(Ops.EXPM1, steps.uop * (math.log(decay) if decay else -math.inf)))
+    return -alu(Ops.EXPM1, steps * (math.log(decay) if decay else -math.inf))
 
 
 class LAMB(Optimizer):
@@ -41,13 +41,15 @@ class LAMB(Optimizer):
         self.steps = self._zeros(per_element=False)
 
     def _update(self, i: int, weight: Tensor, grad: Tensor, lr: Tensor, write: Write) -> Tensor:
-        steps = write(self.steps[i], self.steps[i] + 1)
-        mean = write(self.m[i], self.b1 * self.m[i] + (1 - self.b1) * grad)
-        square = write(self.v[i], self.b2 * self.v[i] + (1 - self.b2) * (grad * grad))
-        spread = (square * (1 / _weight_so_far(self.b2, steps))).sqrt() + self.eps
-        step = mean * (1 / _weight_so_far(self.b1, steps)) / spread
-        if self.wd:
-            step = step + self.wd * weight
+        # In nodes, since without the JIT this is traced for each parameter at each step.
+        steps, mean, square, g = self.steps[i], self.m[i], self.v[i], grad.uop
+        write(steps, steps._derive(steps.uop + 1))
+        write(mean, mean._derive(self.b1 * mean.uop + (1 - self.b1) * g, grad))
+        write(square, square._derive(self.b2 * square.uop + (1 - self.b2) * (g * g), grad))
+        spread = alu(Ops.SQRT, square.uop * (1 / _weight_so_far(self.b2, steps.uop))) + self.eps
+        node = mean.uop * (1 / _weight_so_far(self.b1, steps.uop)) / spread
+        node = node + self.wd * weight.uop if self.wd else node
+        step = mean._derive(node, square, steps, weight)
         if not self.adam:
             of_weight, of_step = length(weight), length(step)
             lr = lr * ((of_weight > 0) & (of_step > 0)).where(of_weight / of_step, 1)
