@@ -26,7 +26,15 @@ from tinycore.backend.llvm import compile_llvm, host_cpu, llvm_version
 from tinycore.backend.llvm_renderer import LLVM_OPS, LLVMRenderer, llvm_type
 from tinycore.backend.scratch import scratch_layout
 from tinycore.codegen.accumulate import accumulate_in_memory
-from tinycore.codegen.contraction import Contraction, extent, find_contraction, own_nodes, stage
+from tinycore.codegen.contraction import (
+    Blocking,
+    Contraction,
+    Packing,
+    extent,
+    find_contraction,
+    own_nodes,
+    stage,
+)
 from tinycore.codegen.lanes import stride_of
 from tinycore.codegen.linearize import LinearKernel, Loop
 from tinycore.codegen.nest import LoopNest
@@ -42,6 +50,7 @@ from tinycore.options import options
 __all__ = [
     "Backend",
     "CONTRACT_VERSION",
+    "Blocking",
     "CachingAllocator",
     "Command",
     "Compiler",
@@ -59,6 +68,7 @@ __all__ = [
     "LoopNest",
     "MapsHostMemory",
     "Ops",
+    "Packing",
     "Program",
     "REQUIRED_OPS",
     "RangeKind",

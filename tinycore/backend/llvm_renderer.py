@@ -48,7 +48,6 @@ _INTRINSICS = {
     Ops.MIN: ("", "smin", "umin"),
 }
 _BOOL_FORMS = {Ops.ADD: Ops.OR, Ops.MAX: Ops.OR, Ops.MUL: Ops.AND, Ops.MIN: Ops.AND}
-_SPARE_BYTES = 2048  # the widest vector that a scalar mask can guard
 
 
 def llvm_type(dtype: DType) -> str:
@@ -103,7 +102,7 @@ class LLVMRenderer(ABC):
         self._declarations: dict[str, None] = {}
         self._numbers = itertools.count()
         self._block = "entry"
-        self._uses_spare = False
+        self._dummy_bytes: dict[str, int] = {}
 
     @abstractmethod
     def argument(self, node: UOp) -> str:
@@ -123,8 +122,13 @@ class LLVMRenderer(ABC):
         for loop in self.kernel.grid + self.kernel.workgroup:
             self._values[loop] = _Value(loop.dtype, self.argument(loop))
         self._render_block(self.kernel.body)
-        spare = [f"  %spare = alloca [{_SPARE_BYTES} x i8]"] * self._uses_spare
-        body = "\n".join(["entry:", *spare, *self.lines, "  ret void"])
+        if nbytes := self._dummy_bytes.get("%spare"):
+            self.lines.insert(0, f"  %spare = alloca [{nbytes} x i8]")
+        if nbytes := self._dummy_bytes.get("@zeros"):
+            self._declarations[
+                f"@zeros = private constant [{nbytes} x i8] zeroinitializer, align 64"
+            ] = None
+        body = "\n".join(["entry:", *self.lines, "  ret void"])
         return "\n".join([self.function(body), *self._declarations, ""])
 
     # Building blocks.
@@ -245,16 +249,21 @@ class LLVMRenderer(ABC):
 
     # Memory.
 
-    def _pointer(self, node: UOp, position: _Value, mask: _Value | None = None) -> str:
-        """With a scalar mask that is off, it points at spare bytes, which saves a branch."""
+    def _pointer(self, node: UOp, position: _Value) -> str:
         buffer = self._values[node.src[0]]
         element = llvm_type(_in_memory(buffer.dtype))
-        pointer = self.emit(f"getelementptr {element}, ptr {buffer.name}, {position}")
-        if mask is None:
+        return self.emit(f"getelementptr {element}, ptr {buffer.name}, {position}")
+
+    def _guarded_pointer(self, node: UOp, position: _Value, mask: _Value, dtype: DType) -> str:
+        """Where a scalar mask is off, it points at zeros or at spare bytes, which saves a branch."""
+        pointer = self._pointer(node, position)
+        if _is_true(node.src[-1]):
             return pointer
-        assert buffer.dtype.itemsize * max(x.dtype.lanes for x in (node, *node.src)) <= _SPARE_BYTES
-        self._uses_spare = True
-        return self.emit(f"select {mask}, ptr {pointer}, ptr %spare")
+        other = "@zeros" if node.op is Ops.LOAD else "%spare"
+        self._dummy_bytes[other] = max(
+            self._dummy_bytes.get(other, 0), dtype.itemsize * dtype.lanes
+        )
+        return self.emit(f"select {mask}, ptr {pointer}, ptr {other}")
 
     def _opaque(self, mask: _Value, node: UOp) -> _Value:
         """LLVM 22 drops the mask of an x86 load if it knows some lanes and others are unused."""
@@ -263,51 +272,40 @@ class LLVMRenderer(ABC):
 
     def _load(self, node: UOp, position: _Value, mask: _Value) -> _Value:
         dtype, lanes = _in_memory(node.dtype), node.dtype.lanes
-        zero, masked = _constant(0, dtype), not _is_true(node.src[2])
+        zero, suffix = _constant(0, dtype), _suffix(dtype)
         if position.dtype.lanes > 1:
             # Lanes that are off read element 0: without hardware gathers, a mask means branches.
-            position = (
-                self._select(mask, position, _constant(0, position.dtype)) if masked else position
-            )
+            masked = not _is_true(node.src[2])
+            if masked:
+                position = self._select(mask, position, _constant(0, position.dtype))
             pointers = f"<{lanes} x ptr> align 1 {self._pointer(node, position)}"
             everywhere = _constant(True, dtypes.bool.vec(lanes))
             value = self._call(
-                dtype, f"masked.gather.{_suffix(dtype)}.v{lanes}p0", pointers, everywhere, zero
+                dtype, f"masked.gather.{suffix}.v{lanes}p0", pointers, everywhere, zero
             )
-        elif masked and mask.dtype.lanes > 1:
-            mask = self._opaque(mask, node)
+            value = self._select(mask, value, zero) if masked else value
+        elif mask.dtype.lanes > 1:
             pointer = f"ptr align 1 {self._pointer(node, position)}"
-            value, masked = (
-                self._call(dtype, f"masked.load.{_suffix(dtype)}.p0", pointer, mask, zero),
-                False,
+            value = self._call(
+                dtype, f"masked.load.{suffix}.p0", pointer, self._opaque(mask, node), zero
             )
         else:
-            pointer = self._pointer(node, position, mask if masked else None)
+            pointer = self._guarded_pointer(node, position, mask, dtype)
             value = self._op(dtype, f"load {llvm_type(dtype)}, ptr {pointer}, align 1")
-        return self._cast(self._select(mask, value, zero) if masked else value, node.dtype)
+        return self._cast(value, node.dtype)
 
     def _store(self, node: UOp, position: _Value, value: _Value, mask: _Value) -> None:
         value = self._cast(value, _in_memory(value.dtype))
-        lanes, suffix, masked = value.dtype.lanes, _suffix(value.dtype), not _is_true(node.src[3])
+        lanes, suffix = value.dtype.lanes, _suffix(value.dtype)
         if position.dtype.lanes > 1:
             pointers = f"<{lanes} x ptr> align 1 {self._pointer(node, position)}"
-            self._call(
-                None,
-                f"masked.scatter.{suffix}.v{lanes}p0",
-                value,
-                pointers,
-                self._broadcast(mask, lanes),
-            )
-        elif masked and mask.dtype.lanes > 1:
-            self._call(
-                None,
-                f"masked.store.{suffix}.p0",
-                value,
-                f"ptr align 1 {self._pointer(node, position)}",
-                mask,
-            )
+            mask = self._broadcast(mask, lanes)
+            self._call(None, f"masked.scatter.{suffix}.v{lanes}p0", value, pointers, mask)
+        elif mask.dtype.lanes > 1:
+            pointer = f"ptr align 1 {self._pointer(node, position)}"
+            self._call(None, f"masked.store.{suffix}.p0", value, pointer, mask)
         else:
-            pointer = self._pointer(node, position, mask if masked else None)
+            pointer = self._guarded_pointer(node, position, mask, value.dtype)
             self.lines.append(f"  store {value}, ptr {pointer}, align 1")
 
     # Structure.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from tinycore.codegen.nest import LoopNest
@@ -21,7 +22,7 @@ from tinycore.ir.uop import Size, UOp, as_node, const
 from tinycore.schedule.movement import flatten
 from tinycore.symbolic.bounds import highest, lowest
 from tinycore.symbolic.simplify import simplify
-from tinycore.symbolic.sizes import canonical, ceil_div, clamp, maximum, product
+from tinycore.symbolic.sizes import canonical, ceil_div, clamp, maximum, minimum, product
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,39 @@ class Blocks:
         self.length = product(self._sizes)
         self.capacity = min(step, highest(size)) * inner
 
+    def at(self, flat: UOp) -> dict[UOp, UOp]:
+        """What each old range is at a flat position in the block."""
+        meaning = {}
+        for loop, size in zip(self._loops[: self._cut : -1], self._sizes[:0:-1]):
+            meaning[loop], flat = flat % size, flat // size
+        return meaning | {self._loops[self._cut]: self._start + flat}
+
     def sweep(self) -> tuple[list[UOp], dict[UOp, UOp], UOp]:
         """New ranges over one block, what each old range is in them, and the flat position."""
         loops = [self._nest.new_range(size) for size in self._sizes]
         meaning = dict(zip(self._loops[self._cut :], [self._start + loops[0], *loops[1:]]))
         return loops, meaning, flatten(loops, self._sizes)
+
+
+class Packing(Enum):
+    """How the left operand is read. A panel packs fastest along the axis contiguous in memory."""
+
+    NONE = auto()  # where it lies, for each tile again
+    ALONG_DEPTH = auto()
+    ALONG_ROWS = auto()
+
+
+class Blocking(NamedTuple):
+    """How to stage a contraction. The right operand is always packed, along the columns."""
+
+    tile: Tile
+    rows: int
+    """The most that a block may have, as are the next two."""
+    columns: int
+    depth: int
+    left: Packing = Packing.ALONG_DEPTH
+    rows_outside: bool = False
+    """Whether tiles go row by row, reusing a strip of the left operand, or column by column."""
 
 
 class Staged(NamedTuple):
@@ -113,7 +142,7 @@ class Staged(NamedTuple):
     block_loops: tuple[UOp, ...]
     """Independent of each other, outermost first."""
     nests: tuple[tuple[UOp, ...], ...]
-    """The ranges of the two packing nests and the epilogue, which are elementwise."""
+    """The ranges of each packing nest and of the epilogue, which are elementwise."""
     depth: UOp
     """The loop inside the register tile."""
 
@@ -156,43 +185,45 @@ class _Panel:
         return load(self._ready, self._position(at, k))
 
 
-def stage(
-    nest: LoopNest, found: Contraction, tile: Tile, limits: tuple[int, int, int], left_by_rows: bool
-) -> Staged:
-    """Block a contraction by at most (rows, columns, depth), pack it and tile it.
-
-    The right panel runs along the columns. The left one runs along the depth if `left_by_rows`,
-    and along the rows otherwise; it packs fastest along the axis that is contiguous in memory.
-    """
-    rows = Blocks(nest, found.rows, limits[0], tile.rows)
-    columns = Blocks(nest, found.columns, limits[1], tile.columns)
-    depth = Blocks(nest, found.depth, limits[2], tile.columns)
-    left = _Panel(nest, found.left, rows, depth, tile.rows, left_by_rows)
-    right = _Panel(nest, found.right, columns, depth, tile.columns, by_rows=False)
-
-    block_loops = (*found.batch, *columns.outer, *rows.outer)
-    dtype = found.total.dtype
-    pitch = _pitch(highest(_round_up(columns.capacity, tile.columns)), dtype.itemsize)
-    sums = scratch(
-        dtype, pitch * highest(_round_up(rows.capacity, tile.rows)), nest.number(), block_loops
-    )
+def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
+    """Block a contraction, pack it and tile it. A panel is packed again only when it changes."""
+    tile, dtype = blocking.tile, found.total.dtype
+    rows = Blocks(nest, found.rows, blocking.rows, tile.rows)
+    columns = Blocks(nest, found.columns, blocking.columns, tile.columns)
+    depth = Blocks(nest, found.depth, blocking.depth, 16)
     tile_column = nest.new_range(ceil_div(columns.length, tile.columns))
     tile_row = nest.new_range(ceil_div(rows.length, tile.rows))
     row = nest.new_range(tile.rows, RangeKind.UNROLL)
     lane = nest.new_range(tile.columns, RangeKind.VECTOR)
     k = nest.new_range(depth.length)
     i, j = tile_row * tile.rows + row, tile_column * tile.columns + lane
-    partial = fold(Ops.ADD, left.element(i, k) * right.element(j, k), k)
+
+    panels = [_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False)]
+    if blocking.left is Packing.NONE:
+        # Spare rows of the last tile repeat the last real one.
+        left = substitute(found.left, rows.at(as_node(minimum(i, rows.length - 1))) | depth.at(k))
+    else:
+        panels.append(
+            _Panel(nest, found.left, rows, depth, tile.rows, blocking.left is Packing.ALONG_DEPTH)
+        )
+        left = panels[1].element(i, k)
+    partial = fold(Ops.ADD, left * panels[0].element(j, k), k)
+
+    block_loops = (*found.batch, *columns.outer, *rows.outer)
+    pitch = _pitch(highest(_round_up(columns.capacity, tile.columns)), dtype.itemsize)
+    height = highest(_round_up(rows.capacity, tile.rows))
+    sums = scratch(dtype, pitch * height, nest.number(), block_loops)
     pinned = after(sums, *depth.outer)
     if depth.outer:
-        started = as_node(sum(depth.outer)) > 0
-        partial += started.where(load(pinned, i * pitch + j), 0)
-    tiles = end(store(pinned, i * pitch + j, partial), tile_column, tile_row, row, lane)
-    summed = after(sums, end(tiles, *depth.outer))
+        partial += (as_node(sum(depth.outer)) > 0).where(load(pinned, i * pitch + j), 0)
+    order = (tile_row, tile_column) if blocking.rows_outside else (tile_column, tile_row)
+    summed = after(
+        sums, end(end(store(pinned, i * pitch + j, partial), *order, row, lane), *depth.outer)
+    )
 
     (row_loops, row_meaning, i), (column_loops, column_meaning, j) = rows.sweep(), columns.sweep()
     result = {found.total: load(summed, i * pitch + j)}
     last = (*row_loops, *column_loops)
     epilogue = end(substitute(found.nest.src[0], result | row_meaning | column_meaning), *last)
     nest.replace(found.nest, simplify(end(epilogue, *block_loops)))
-    return Staged(block_loops, (left.loops, right.loops, last), k)
+    return Staged(block_loops, (*(panel.loops for panel in panels), last), k)

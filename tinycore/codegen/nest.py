@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tinycore.ir.graph import rebuild, substitute, toposort
 from tinycore.ir.loops import close_like, end, fold, kind_of, make_range, ranges_of, size_of
 from tinycore.ir.ops import LANE_KINDS, LAUNCH_KINDS, Ops, RangeKind
 from tinycore.ir.semantics import identity
 from tinycore.ir.uop import Size, UOp, const
-from tinycore.schedule.reshape_loops import CLOSERS, next_range_number, replace_ranges
+from tinycore.schedule.reshape_loops import CLOSERS, merge_one, next_range_number, replace_ranges
 from tinycore.symbolic.bounds import highest
 from tinycore.symbolic.simplify import simplify
 from tinycore.symbolic.sizes import ceil_div, clamp
@@ -24,10 +24,22 @@ class LoopNest:
     it, since it is looked up by its number.
     """
 
-    def __init__(self, graph: UOp) -> None:
+    def __init__(self, graph: UOp, choices: Mapping[str, int] | None = None) -> None:
         self.graph = graph
         self.peeled: list[int] = []
+        self.offered: dict[str, tuple[int, ...]] = {}
+        self._choices = choices or {}
         self._numbers = itertools.count(next_range_number(graph))
+
+    def choose(self, name: str, default: int, *others: int) -> int:
+        """`default`, unless a search has found one of `others` to be faster.
+
+        A schedule asks this wherever it has had to guess. Every answer must give a right kernel.
+        """
+        name += "'" * sum(known.rstrip("'") == name for known in self.offered)
+        self.offered[name] = tuple(dict.fromkeys([default, *others]))
+        chosen = self._choices.get(name, default)
+        return chosen if chosen in self.offered[name] else default
 
     def number(self) -> int:
         """An unused number for a range or a scratch buffer."""
@@ -137,6 +149,17 @@ class LoopNest:
         if serial[0] != serial[1]:
             raise ValueError("serial ranges must keep their order")
         self.replace(closer, close_like(closer, closer.src[0], *ordered))
+
+    def merge(self, loops: Sequence[UOp]) -> UOp | None:
+        """Merge the ranges of one END that only ever count together. Returns that END, if any."""
+        live = [loop for loop in map(self.current, loops) if loop.op is Ops.RANGE]
+        if not live:
+            return None
+        old = new = self.closer(live[0])
+        while (merged := merge_one(new, self._numbers, only=new)) is not None:
+            new = merged
+        self.replace(old, new)
+        return new
 
     def distribute(self, loop: UOp, parts: int, kind: RangeKind = RangeKind.GLOBAL) -> UOp:
         """Cut one of the kernel's outermost loops into at most `parts` runs, one a work item.

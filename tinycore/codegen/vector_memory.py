@@ -120,7 +120,10 @@ class Access:
                 return self._masked_short_stride(stride)
             else:
                 return self._gather(mask)
-            return mask.where(value, 0) if self.masks_lanes else value
+            if self.varies:
+                return mask.where(value, 0)
+            on = [i if self.first <= i < self.stop else self.lanes + i for i in range(self.lanes)]
+            return shuffle(value, const(0, value.dtype), on)
         square = self._from_square(loads)
         return self._gather(mask) if square is None else square
 

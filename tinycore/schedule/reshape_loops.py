@@ -54,8 +54,9 @@ def _split_one(graph: UOp, numbers: Iterator[int]) -> UOp | None:
     return None
 
 
-def _merge_one(graph: UOp, numbers: Iterator[int]) -> UOp | None:
-    nodes = toposort(graph)
+def merge_one(graph: UOp, numbers: Iterator[int], only: UOp | None = None) -> UOp | None:
+    """The graph with two ranges merged, of any closer or of `only` this one; None if none can be."""
+    nodes = toposort(graph if only is None else only)
     users: defaultdict[UOp, list[UOp]] = defaultdict(list)
     for node in nodes:
         for src in node.src[:1] if node.op in CLOSERS else node.src:
@@ -67,7 +68,7 @@ def _merge_one(graph: UOp, numbers: Iterator[int]) -> UOp | None:
         terms = affine(user).terms
         return terms.get(outer, 0) == terms.get(inner, 0) * inner.src[0].arg
 
-    for closer in (node for node in nodes if node.op in CLOSERS):
+    for closer in (node for node in nodes if node.op in CLOSERS and only in (None, node)):
         for outer, inner in itertools.pairwise(closer.src[1:]):
             if (
                 _is_free(outer)
@@ -95,7 +96,7 @@ def next_range_number(graph: UOp) -> int:
 
 def reshape_loops(graph: UOp) -> UOp:
     numbers = itertools.count(next_range_number(graph))
-    for change in (_split_one, _merge_one):
+    for change in (_split_one, merge_one):
         while (changed := change(graph, numbers)) is not None:
             graph = changed
     return _renumber(graph)

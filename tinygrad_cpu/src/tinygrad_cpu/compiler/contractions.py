@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 
 from tinycore.backend import (
+    Blocking,
     Contraction,
     LoopNest,
     Ops,
+    Packing,
     Target,
     Tile,
     UOp,
@@ -36,9 +38,15 @@ def _runs_along(root: UOp, loops: Sequence[UOp]) -> int:
     accesses = [root] if root.op is Ops.STORE else [x for x in own_nodes(root) if x.op is Ops.LOAD]
     if not accesses:
         return extent(loops[-1:])
-    position = max(accesses, key=trips).src[1]
-    along = loops[-1] in ranges_of(position) and stride_of(position, loops[-1]) in (1, 2, -1)
-    return extent(loops[-1:]) if along else 1
+    access, run = max(accesses, key=trips), 1
+    for loop in reversed(loops):
+        stride = stride_of(access.src[1], loop)
+        if stride != run and not (run == 1 and stride in (-1, 2)):
+            break
+        run *= extent([loop])
+        if loop in ranges_of(access.src[-1]):
+            break
+    return run
 
 
 def _copy_cycles(run: int, lanes: int) -> float:
@@ -56,22 +64,51 @@ def _cycles(found: Contraction, tile: Tile, target: Target) -> float:
     left = max(_runs_along(found.left, found.depth), _runs_along(found.left, found.rows))
     return (
         tiles * depth * step
-        + rows * depth * _copy_cycles(left, lanes)
+        + rows * depth * _copy_cycles(left, lanes) * (not _is_plain_rows(found))
         + columns * depth * _copy_cycles(_runs_along(found.right, found.columns), lanes)
         + rows * columns * _copy_cycles(_runs_along(found.nest.src[0], found.columns), lanes)
     )
 
 
-def _block_limits(
-    found: Contraction, tile: Tile, target: Target, threads: int
-) -> tuple[int, int, int]:
-    """A strip of the right panel stays in the L1 cache, and the left panel in the L2."""
-    first, second, _ = target.cache_bytes
-    itemsize = tile.dtype.itemsize
-    depth = max(first // 2 // (tile.columns * itemsize), 192)
-    most_rows = max(second // 2 // (min(depth, extent(found.depth)) * itemsize), tile.rows)
-    most = [min(most_rows, 512), 512]
-    sizes, units = [extent(found.rows), extent(found.columns)], [tile.rows, tile.columns]
+def _is_plain_rows(found: Contraction) -> bool:
+    """Whether the left operand is rows in memory, each contiguous over the whole depth."""
+    left = found.left
+    if left.op is not Ops.LOAD or ranges_of(left.src[2]):
+        return False
+    strides = [stride_of(left.src[1], loop) for loop in found.depth]
+    return strides == [extent(found.depth[at + 1 :]) for at in range(len(strides))]
+
+
+def _blocking(
+    nest: LoopNest, found: Contraction, tile: Tile, target: Target, threads: int
+) -> Blocking:
+    first, second = (size // 2 // tile.dtype.itemsize for size in target.cache_bytes[:2])
+    sizes, units, terms = (
+        [extent(found.rows), extent(found.columns)],
+        [tile.rows, tile.columns],
+        extent(found.depth),
+    )
+    by_depth = _runs_along(found.left, found.depth) >= _runs_along(found.left, found.rows)
+    left = Packing.ALONG_DEPTH if by_depth else Packing.ALONG_ROWS
+    direct = _is_plain_rows(found) and bool(nest.choose("read left in place", 1, 0))
+    if direct:
+        # The right panel stays in the L2 cache while strips of the left operand go by.
+        depth = min(nest.choose("depth", 1024, 256, 512), terms)
+        width = (
+            max(second // depth * nest.choose("panel share", 4, 2, 3) // 4 // tile.columns, 1)
+            * tile.columns
+        )
+        most = [
+            nest.choose("rows", 4 * tile.rows if depth == terms else 1024, 16 * tile.rows, 2048),
+            min(width, 512),
+        ]
+    else:
+        # A strip of the right panel stays in the L1 cache, and the left panel in the L2.
+        depth = min(nest.choose("depth", max(first // tile.columns, 192), 128, 384), terms)
+        most = [
+            nest.choose("rows", min(max(second // depth, tile.rows), 512), 128, 192),
+            nest.choose("columns", 512, 256, 1024),
+        ]
     counts = [-(-size // limit) for size, limit in zip(sizes, most)]
     # More blocks, along the side that has the longer ones, until the threads get equal shares.
     while (blocks := math.prod(counts) * extent(found.batch)) % threads and blocks < 6 * threads:
@@ -82,18 +119,27 @@ def _block_limits(
     rows, columns = (
         -(-size // count // unit) * unit for size, count, unit in zip(sizes, counts, units)
     )
-    return rows, columns, depth
+    return Blocking(
+        tile,
+        rows,
+        columns,
+        depth,
+        Packing.NONE if direct else left,
+        bool(nest.choose("rows outside", int(direct), 0, 1)),
+    )
 
 
 def schedule_contraction(nest: LoopNest, found: Contraction, target: Target, threads: int) -> None:
     tiles = [tile for tile in target.tiles if tile.dtype is found.total.dtype]
     choices = [(side, tile) for side in (found, found.transposed()) for tile in tiles]
-    found, tile = min(choices, key=lambda choice: _cycles(*choice, target))
+    choices.sort(key=lambda choice: _cycles(*choice, target))
+    found, tile = choices[nest.choose("tile", *range(min(len(choices), 4)))]
     threads = min(threads, work_items(_cycles(found, tile, target) * extent(found.batch), target))
-    by_rows = _runs_along(found.left, found.depth) >= _runs_along(found.left, found.rows)
-    staged = stage(nest, found, tile, _block_limits(found, tile, target, threads), by_rows)
+    staged = stage(nest, found, _blocking(nest, found, tile, target, threads))
+    if (steps := nest.choose("unroll depth", 1, 2, 4)) > 1:
+        nest.peel(nest.unroll(staged.depth, steps)[0])
     if threads > 1:
         share_out(nest, staged.block_loops, 8 * threads)
     for loops in staged.nests:
-        if live := [loop for loop in map(nest.current, loops) if loop.op is Ops.RANGE]:
-            schedule_loops(nest, nest.closer(live[0]), target)
+        if (root := nest.merge(loops)) is not None:
+            schedule_loops(nest, root, target)

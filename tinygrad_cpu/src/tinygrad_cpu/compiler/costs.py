@@ -66,6 +66,10 @@ class Profile:
         """Of one pass through all instructions: a measure of code size and of register pressure."""
         return sum(_CYCLES.get(node.op, 0.5) for node in self.nodes)
 
+    def masks(self, loop: UOp) -> bool:
+        """Whether some access is masked in some iterations of `loop`."""
+        return any(loop in ranges_of(access.src[-1]) for access in self.accesses)
+
     def busiest_access(self) -> UOp:
         return max(self.accesses, key=lambda node: (self._trips[node], node.op is Ops.LOAD))
 

@@ -172,7 +172,11 @@ def _along_output(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> No
     for total in profile.folds:
         _tidy_fold(nest, total)
     outputs[-1], _ = nest.vectorize(axis, _lanes(axis, profile, registers))
-    nest.peel(share_out(nest, outputs, items)[-1])
+    padded = [profile.masks(loop) and extent([loop]) >= 8 for loop in outputs[:-1]]
+    *around, innermost = share_out(nest, outputs, items)
+    nest.peel(innermost)
+    if varying and around and padded[-1]:
+        nest.peel(around[-1])
 
 
 def schedule_loops(nest: LoopNest, root: UOp, target: Target, threaded: bool = False) -> None:

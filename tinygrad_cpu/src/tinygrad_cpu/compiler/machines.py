@@ -66,6 +66,7 @@ def host_machine() -> Machine:
         )
     wide = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features
     arch = "avx512" if wide else "avx2" if {"avx2", "fma"} <= features else "sse4"
+    found["sse4a"] = False  # LLVM would use its shuffles among AVX code, where they are very slow
     # A virtual machine may hide features that the processor's name implies, so name those too.
     switches = sorted(f"{'+' if present else '-'}{name}" for name, present in found.items())
     return Machine(arch, _X86, cpu, tuple(switches))
