@@ -38,7 +38,9 @@ from tinycore.codegen.contraction import (
 from tinycore.codegen.lanes import stride_of
 from tinycore.codegen.linearize import LinearKernel, Loop
 from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.splits import Split, buffers_read, pack_right, split_fold
 from tinycore.codegen.stages import block_rows, find_stages, row_loops
+from tinycore.codegen.winograd import Window, find_window, winograd
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.graph import toposort
 from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of
@@ -46,11 +48,12 @@ from tinycore.ir.ops import TRANSCENDENTAL, Ops, RangeKind
 from tinycore.ir.target import REQUIRED_OPS, Target, Tile
 from tinycore.ir.uop import UOp
 from tinycore.options import options
+from tinycore.schedule.kernel import Kernel
 
 __all__ = [
     "Backend",
-    "CONTRACT_VERSION",
     "Blocking",
+    "CONTRACT_VERSION",
     "CachingAllocator",
     "Command",
     "Compiler",
@@ -60,6 +63,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "DeviceSpec",
+    "Kernel",
     "LLVMRenderer",
     "LLVM_OPS",
     "Launch",
@@ -76,19 +80,23 @@ __all__ = [
     "Replay",
     "Replays",
     "Slot",
+    "Split",
     "TRANSCENDENTAL",
     "Target",
     "Tile",
     "TimesLaunches",
     "UOp",
+    "Window",
     "accumulate_in_memory",
     "block_rows",
     "buffer_of",
+    "buffers_read",
     "compile_llvm",
     "dtypes",
     "extent",
     "find_contraction",
     "find_stages",
+    "find_window",
     "hookimpl",
     "host_cpu",
     "kind_of",
@@ -97,12 +105,15 @@ __all__ = [
     "load_elf",
     "options",
     "own_nodes",
+    "pack_right",
     "ranges_of",
     "row_loops",
     "scratch_layout",
     "size_of",
     "source_fingerprint",
+    "split_fold",
     "stage",
     "stride_of",
     "toposort",
+    "winograd",
 ]

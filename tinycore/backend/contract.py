@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from tinycore.backend.device_spec import DeviceSpec
 from tinycore.codegen.linearize import LinearKernel
 from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.splits import Split
 from tinycore.ir.dtype import DType
 from tinycore.ir.target import Target
-from tinycore.ir.uop import UOp
+from tinycore.schedule.kernel import Kernel
 
 CONTRACT_VERSION = 1
 
@@ -48,10 +49,10 @@ class Compiler(ABC):
     def schedule(self, nest: LoopNest) -> None:  # noqa: B027
         """Apply loop transforms. With none, one work item runs plain scalar loops."""
 
-    def split(self, graph: UOp) -> tuple[UOp, int] | None:
-        """A range of a fold in the kernel, and into how many parts to cut it before scheduling.
+    def split(self, kernel: Kernel, constants: frozenset[int]) -> Split | None:
+        """The two kernels to compile in place of one, if any: see `split_fold` and `pack_right`.
 
-        One program then folds the parts side by side, and a second joins them and finishes.
+        `constants` are the buffers, by position, that seldom change between runs.
         """
         return None
 

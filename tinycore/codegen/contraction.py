@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tinycore.codegen.nest import LoopNest
+from tinycore.ir.dtype import DType
 from tinycore.ir.graph import substitute, toposort
 from tinycore.ir.loops import after, end, fold, kind_of, load, ranges_of, scratch, size_of, store
 from tinycore.ir.ops import Ops, RangeKind
@@ -90,7 +91,7 @@ class Blocks:
         if isinstance(size, int) or highest(size) <= step:
             unit = multiple // math.gcd(multiple, inner)
             even = -(-highest(size) // -(-highest(size) // step))
-            step = -(-even // unit) * unit if unit <= even else even
+            step = -(-even // unit) * unit if unit <= step else even
         whole = highest(size) <= step
         block = nest.new_range(1 if whole else maximum(ceil_div(size, step), 1))
         self._start = block * step
@@ -124,7 +125,7 @@ class Packing(Enum):
 
 
 class Blocking(NamedTuple):
-    """How to stage a contraction. The right operand is always packed, along the columns."""
+    """How to stage a contraction. The right operand is packed along the columns."""
 
     tile: Tile
     rows: int
@@ -134,6 +135,8 @@ class Blocking(NamedTuple):
     left: Packing = Packing.ALONG_DEPTH
     rows_outside: bool = False
     """Whether tiles go row by row, reusing a strip of the left operand, or column by column."""
+    right_is_packed: bool = False
+    """Whether `pack_right` has laid it out for this tile already."""
 
 
 class Staged(NamedTuple):
@@ -151,9 +154,9 @@ def _round_up(size: Size, multiple: int) -> Size:
     return canonical(ceil_div(size, multiple) * multiple)
 
 
-def _pitch(elements: int, itemsize: int) -> int:
-    """An odd number of cache lines, so that the rows of a panel spread over all cache sets."""
-    line = 64 // itemsize
+def odd_lines(elements: int, dtype: DType) -> int:
+    """Rounded up to an odd number of cache lines, so that rows this far apart use all cache sets."""
+    line = 64 // dtype.itemsize
     return (-(-elements // line) | 1) * line
 
 
@@ -165,7 +168,7 @@ class _Panel:
     ) -> None:
         width = highest(_round_up(side.capacity, tile))
         self._by_rows = by_rows
-        self._pitch = _pitch(depth.capacity if by_rows else width, operand.dtype.itemsize)
+        self._pitch = odd_lines(depth.capacity if by_rows else width, operand.dtype)
         size = self._pitch * (width if by_rows else depth.capacity)
         buffer = scratch(operand.dtype, size, nest.number())
         (across, meaning, at), (down, deeper, k) = side.sweep(), depth.sweep()
@@ -198,19 +201,23 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     k = nest.new_range(depth.length)
     i, j = tile_row * tile.rows + row, tile_column * tile.columns + lane
 
-    panels = [_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False)]
+    panels = []
+    if blocking.right_is_packed:
+        right = substitute(found.right, columns.at(j) | depth.at(k))
+    else:
+        panels.append(_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False))
+        right = panels[-1].element(j, k)
     if blocking.left is Packing.NONE:
         # Spare rows of the last tile repeat the last real one.
         left = substitute(found.left, rows.at(as_node(minimum(i, rows.length - 1))) | depth.at(k))
     else:
-        panels.append(
-            _Panel(nest, found.left, rows, depth, tile.rows, blocking.left is Packing.ALONG_DEPTH)
-        )
-        left = panels[1].element(i, k)
-    partial = fold(Ops.ADD, left * panels[0].element(j, k), k)
+        by_rows = blocking.left is Packing.ALONG_DEPTH
+        panels.append(_Panel(nest, found.left, rows, depth, tile.rows, by_rows))
+        left = panels[-1].element(i, k)
+    partial = fold(Ops.ADD, left * right, k)
 
     block_loops = (*found.batch, *columns.outer, *rows.outer)
-    pitch = _pitch(highest(_round_up(columns.capacity, tile.columns)), dtype.itemsize)
+    pitch = odd_lines(highest(_round_up(columns.capacity, tile.columns)), dtype)
     height = highest(_round_up(rows.capacity, tile.rows))
     sums = scratch(dtype, pitch * height, nest.number(), block_loops)
     pinned = after(sums, *depth.outer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tinycore.codegen.contraction import odd_lines
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.trim import trim_masked_tails
 from tinycore.ir.graph import rebuild, substitute, toposort
@@ -13,11 +14,13 @@ from tinycore.symbolic.simplify import simplify
 
 
 def find_stages(graph: UOp) -> dict[int, UOp]:
-    """The nest that fills each scratch buffer, by the buffer's number, earliest first."""
-    afters = (
-        node for node in toposort(graph) if node.op is Ops.AFTER and node.src[0].op is Ops.SCRATCH
-    )
-    return {node.src[0].arg[0]: node.src[1] for node in afters}
+    """The nests that fill scratch buffers, earliest first, by a number that transforms keep."""
+    found: dict[int, UOp] = {}
+    for node in toposort(graph):
+        if node.op is Ops.AFTER and (buffer := buffer_of(node)).op is Ops.SCRATCH:
+            # A buffer may be cleared and then filled.
+            found[buffer.arg[0] if node.src[0] is buffer else ~buffer.arg[0]] = node.src[1]
+    return found
 
 
 def row_loops(graph: UOp) -> list[UOp]:
@@ -53,9 +56,8 @@ def block_rows(nest: LoopNest, count: int) -> tuple[list[UOp], UOp]:
     if row.op is Ops.RANGE:
 
         def pitch(buffer: UOp) -> int:
-            """Long rows start an odd number of cache lines apart."""
-            line, size = 64 // buffer.dtype.itemsize, buffer.arg[1]
-            return size if size < 2 * line else (-(-size // line) | 1) * line
+            size = buffer.arg[1]
+            return size if size * buffer.dtype.itemsize < 128 else odd_lines(size, buffer.dtype)
 
         def widen(node: UOp, src: tuple[UOp, ...]) -> UOp:
             if node.op is Ops.SCRATCH:

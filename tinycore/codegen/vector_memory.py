@@ -59,18 +59,20 @@ class Access:
         low, high = bounds(self.position)
         return low >= 0 and high < buffer_of(self.buffer).arg[1]
 
-    def _short_stride(self, stride: int, first: int, stop: int) -> UOp:
-        """Two runs of a power of two, which may overlap, cover the elements of these lanes."""
-        low, high = sorted((first * stride, (stop - 1) * stride))
-        width = 1 << (high - low + 1).bit_length() - 1
-        if stride == 1 and stop - first == self.lanes:
-            width = self.lanes
+    def _elements(self, offsets: list[int]) -> UOp:
+        """Two runs of a power of two, which may overlap, cover these and nothing outside them."""
+        low, high = min(offsets), max(offsets)
+        if offsets == list(range(low, high + 1)):
+            width = len(offsets)
+        else:
+            width = 1 << (high - low + 1).bit_length() - 1
         second = high - width + 1
-        wanted = (min(max(i, first), stop - 1) * stride for i in range(self.lanes))
-        picks = [at - low if at < low + width else width + at - second for at in wanted]
-        return shuffle(
-            self._run(low, width, self.uniform), self._run(second, width, self.uniform), picks
-        )
+        picks = [at - low if at < low + width else width + at - second for at in offsets]
+        runs = self._run(low, width, self.uniform), self._run(second, width, self.uniform)
+        return shuffle(*runs, picks)
+
+    def _short_stride(self, stride: int, first: int, stop: int) -> UOp:
+        return self._elements([min(max(i, first), stop - 1) * stride for i in range(self.lanes)])
 
     def _masked_short_stride(self, stride: int) -> UOp:
         """Contiguous masked loads, each with the mask spread out to where its lanes are."""
@@ -94,16 +96,24 @@ class Access:
                 in loads
             )
 
-        if self.stride is None or self.masks_lanes or self.lanes & self.lanes - 1:
+        if self.stride is None or self.varies or self.lanes & self.lanes - 1:
             return None
-        before = 0
+        before = after = 0
         while is_wanted(-before - 1):
             before += 1
-        column = before % self.lanes
-        if not all(is_wanted(offset) for offset in range(1, self.lanes - column)):
+        while is_wanted(after + 1):
+            after += 1
+        count = min(before + after + 1, self.lanes)
+        if count < 3:
             return None
+        column = max(before % self.lanes, count - 1 - after)  # the last square overlaps another
         rows = [
-            self._run(i * self.stride - column, self.lanes, self.uniform) for i in range(self.lanes)
+            self._elements(
+                [i * self.stride - column + min(j, count - 1) for j in range(self.lanes)]
+            )
+            if self.first <= i < self.stop
+            else const(0, self.node.dtype.vec(self.lanes))
+            for i in range(self.lanes)
         ]
         return transpose(rows)[column]
 

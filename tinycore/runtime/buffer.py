@@ -14,7 +14,7 @@ _serials = itertools.count()
 class Buffer:
     """`readonly` memory is never written, so any number of tensors can share it."""
 
-    __slots__ = ("_owner", "device", "nbytes", "readonly", "region", "serial")
+    __slots__ = ("_owner", "device", "nbytes", "readonly", "region", "serial", "writes")
 
     def __init__(
         self, device: str, nbytes: int, mapped: Region | None = None, readonly: bool = False
@@ -22,6 +22,8 @@ class Buffer:
         self._owner = None
         self.device, self.nbytes, self.readonly = device, nbytes, readonly
         self.serial = next(_serials)
+        self.writes = 0
+        """Goes up whenever the contents change, so that a packed copy can tell it is stale."""
         if mapped is None:
             owner = open_device(device)
             mapped = Region(owner.allocate(nbytes))
@@ -33,6 +35,11 @@ class Buffer:
         if self._owner is not None:
             counters.mem_used -= self.nbytes
             self._owner.free(self.region.handle, self.nbytes)
+
+    @property
+    def is_volatile(self) -> bool:
+        """Whether another library or process may write it, unseen by `writes`."""
+        return self._owner is None and not self.readonly
 
     @staticmethod
     def holding(device: str, memory: memoryview, constant: bool = False) -> Buffer:
@@ -50,6 +57,7 @@ class Buffer:
             open_device(self.device).copy_out(memory, self.region)
 
     def copy_from(self, source: Buffer) -> None:
+        self.writes += 1
         if not self.nbytes:
             return
         if source.device == self.device:

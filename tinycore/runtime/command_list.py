@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tinycore.backend.contract import Command, Copy, Launch, Region, Replays, Slot, TimesLaunches
 from tinycore.ir.dtype import index
@@ -16,8 +16,9 @@ from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.plugins import manager
-from tinycore.runtime.programs import load_kernel, split_long_folds
+from tinycore.runtime.programs import load_kernel
 from tinycore.runtime.selection import open_device
+from tinycore.runtime.splitting import split_steps
 from tinycore.schedule.commands import Move, Run, Step, renumbered
 from tinycore.schedule.memory import drop_dead_steps, plan_memory
 from tinycore.symbolic.affine import combine
@@ -25,6 +26,8 @@ from tinycore.symbolic.simplify import simplify
 from tinycore.symbolic.sizes import evaluate
 
 Scalars = Sequence[int | float]
+MAX_PACKED_BYTES = 256 << 20
+"""Packed weights are a second copy, so a list with more constants than this packs as it goes."""
 _on_launch = manager.hook.tinycore_on_launch
 
 
@@ -44,13 +47,26 @@ class CommandList:
     ) -> None:
         self.device_name = device
         self._device = open_device(device)
-        steps, temporaries = drop_dead_steps(steps, temporaries), dict(temporaries)
-        self._steps = list(split_long_folds(steps, temporaries, self._device.compiler))
-        self._memory = plan_memory(self._steps, temporaries)
+        steps, fixed = drop_dead_steps(steps, temporaries), dict(fixed or {})
+        written = {step.buffers[0] for step in steps}
+        self._written = [slot for slot in range(slot_count) if slot in written]
+        self._written_fixed = [buffer for slot, buffer in fixed.items() if slot in written]
+        constants = {
+            slot for slot, buffer in fixed.items() if slot not in written and not buffer.is_volatile
+        }
+        if sum(fixed[slot].nbytes for slot in constants) > MAX_PACKED_BYTES:
+            constants.clear()
+        split = split_steps(device, steps, temporaries, constants)
+        self._packed_from = [fixed[slot] for slot in sorted(split.sources)]
+        self._packed_at: list[int] | None = None
+        fixed |= {slot: Buffer(device, nbytes) for slot, nbytes in split.packed.items()}
+        self._steps = split.steps
+        self._memory = plan_memory(self._steps, split.temporaries)
         self._arena_slot = slot_count
-        self._fixed_buffers = dict(fixed or {})  # keeps them alive
-        self._fixed = {slot + 1: buffer.region for slot, buffer in self._fixed_buffers.items()}
+        self._fixed_buffers = fixed  # keeps them alive
+        self._fixed = {self._slot(slot).number: buffer.region for slot, buffer in fixed.items()}
         self._commands = [self._command(step) for step in self._steps]
+        self._packing = [(step, self._command(step)) for step in split.packing]
         self._replay = None
         if isinstance(self._device, Replays):
             self._replay = self._device.record(self._commands, self._fixed)
@@ -101,8 +117,15 @@ class CommandList:
             arena = Buffer(self.device_name, self._memory.nbytes)
             regions.append(arena.region)
         watch = options().DEBUG >= 2 or bool(_on_launch.get_hookimpls())
+        for buffer in self._written_fixed:
+            buffer.writes += 1
+        for slot in self._written:
+            buffers[slot].writes += 1
+        if self._packing and (counts := [x.writes for x in self._packed_from]) != self._packed_at:
+            self._one_by_one(self._packing, regions, scalars, watch)
+            self._packed_at = counts
         if watch or self._replay is None:
-            self._one_by_one(regions, scalars, watch)
+            self._one_by_one(zip(self._steps, self._commands), regions, scalars, watch)
         else:
             self._replay(regions, scalars)
         values = {variable: int(scalars[number]) for variable, number in self._variables.items()}
@@ -110,12 +133,18 @@ class CommandList:
         GlobalCounters.global_ops += evaluate(self._flops, values)
         GlobalCounters.global_mem += evaluate(self._traffic, values)
 
-    def _one_by_one(self, regions: Sequence[Region], scalars: Scalars, watch: bool) -> None:
+    def _one_by_one(
+        self,
+        work: Iterable[tuple[Step, Command]],
+        regions: Sequence[Region],
+        scalars: Scalars,
+        watch: bool,
+    ) -> None:
         def region(slot: Slot) -> Region:
             base = self._fixed.get(slot.number) or regions[slot.number]
             return Region(base.handle, base.offset + slot.offset)
 
-        for step, command in zip(self._steps, self._commands):
+        for step, command in work:
             if isinstance(command, Copy):
                 self._device.copy(
                     region(command.destination), region(command.source), command.nbytes

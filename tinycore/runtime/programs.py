@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 import sys
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +13,6 @@ from tinycore.backend.contract import Compiler, Program
 from tinycore.backend.fingerprint import source_fingerprint
 from tinycore.backend.scratch import scratch_layout
 from tinycore.codegen.pipeline import lower
-from tinycore.codegen.split_fold import SplitFold, split_fold
 from tinycore.ir.dtype import dtype_named, dtypes, index
 from tinycore.ir.ops import Ops
 from tinycore.ir.text import to_text
@@ -24,7 +21,6 @@ from tinycore.lru import LRU
 from tinycore.options import options
 from tinycore.runtime import disk_cache
 from tinycore.runtime.selection import open_device
-from tinycore.schedule.commands import Run, Step
 from tinycore.schedule.kernel import Kernel
 
 _CORE = Path(__file__).parent.parent
@@ -96,24 +92,6 @@ def _cached_program(kernel: Kernel, compiler: Compiler) -> Program:
         )
     disk_cache.write(key, _pack(program))
     return program
-
-
-def split_long_folds(
-    steps: Sequence[Step], temporaries: dict[int, int], compiler: Compiler
-) -> Iterator[Step]:
-    """The steps, with two for each kernel that the compiler wants split. Adds their workspaces."""
-    splits: dict[Kernel, SplitFold | None] = {}
-    slots = itertools.count(-1, -1)
-    for step in steps:
-        if isinstance(step, Run) and step.kernel not in splits:
-            choice = compiler.split(step.kernel.graph)
-            splits[step.kernel] = None if choice is None else split_fold(step.kernel, *choice)
-        if isinstance(step, Run) and (split := splits[step.kernel]) is not None:
-            temporaries[workspace := next(slots)] = split.workspace_bytes
-            yield Run(split.partial, (workspace, *step.buffers), step.scalars)
-            yield Run(split.final, (*step.buffers, workspace), step.scalars)
-        else:
-            yield step
 
 
 def load_kernel(kernel: Kernel, device_name: str) -> Loaded:

@@ -147,7 +147,7 @@ class _Fuser:
             if row_bytes * survey.terms > self.row_bytes * row_count**2 and row_count < _MANY_ROWS:
                 return False
             if survey.contracts and (
-                len(sizes) > 1
+                len(sizes) != 1
                 or (member is node and survey.terms > _NARROW)
                 or (member in self.readers[node] and math.prod(sizes) > _NARROW)
             ):

@@ -9,7 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinycore import Context, GlobalCounters, Tensor, Variable
+from tinycore import Context, GlobalCounters, Tensor, TinyJit, Variable
 from tinygrad_cpu.tensor_cores import VECTOR_UNITS
 
 
@@ -150,3 +150,53 @@ def test_long_folds_with_few_outputs():
     assert_array_equal(one_kernel(Tensor(x).T @ Tensor(y) + 1), x.T @ y + 1)
     assert_array_equal(one_kernel(Tensor(y).sum(0)), y.sum(0))
     assert_array_equal(one_kernel((Tensor(y) - 9).max()), (y - 9).max())
+
+
+def kernel_names(capsys, function):
+    with Context(DEBUG=2):
+        result = function().numpy()
+    return result, [
+        line.split()[1] for line in capsys.readouterr().err.splitlines() if " us " in line
+    ]
+
+
+@pytest.mark.parametrize(
+    ("images", "channels", "height", "width", "filters", "pad"),
+    [(1, 40, 17, 22, 45, 1), (3, 64, 9, 7, 70, 0)],
+)
+def test_winograd_convolution(capsys, images, channels, height, width, filters, pad):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((images, channels, height, width), np.float32)
+    w = random.standard_normal((filters, channels, 3, 3), np.float32)
+    bias = whole(filters)
+    padded = np.pad(x.astype(np.float64), ((0, 0), (0, 0), (pad, pad), (pad, pad)))
+    expected = np.einsum("bcyxij,ocij->boyx", sliding_window_view(padded, (3, 3), (2, 3)), w)
+    conv = Tensor(x).conv2d(Tensor(w), Tensor(bias), padding=pad).relu()
+    result, names = kernel_names(capsys, lambda: conv)
+    expected = np.maximum(expected + bias[:, None, None], 0)
+    assert_allclose(result, expected, atol=1e-5 * expected.max())
+    assert names[0].endswith("_weights") or "avx2" not in Tensor(0).device
+
+
+def test_captured_weights_are_packed_once_and_again_after_a_write(capsys):
+    x, w = whole(9, 50), whole(150, 50)
+    weight = Tensor(w)
+    linear, double = TinyJit(lambda x: x @ weight.T), TinyJit(lambda: weight.assign(weight * 2))
+    for _ in range(3):
+        linear(Tensor(x))
+    for write in [lambda: weight.assign(weight * 2).realize(), double, double, double]:
+        assert len(kernel_names(capsys, lambda: linear(Tensor(x)))[1]) == 1
+        write()
+        w = w * 2
+        result, names = kernel_names(capsys, lambda: linear(Tensor(x)))
+        assert_array_equal(result, x @ w.T)
+        assert names[0].endswith("_pack")
+
+
+def test_memory_that_another_library_writes_is_never_taken_for_constant():
+    x, w = whole(9, 50), whole(150, 50)
+    weight = Tensor.from_blob(w.ctypes.data, w.shape, dtype="float32")
+    linear = TinyJit(lambda x: x @ weight.T)
+    for _ in range(5):
+        w += 1
+        assert_array_equal(linear(Tensor(x)).numpy(), x @ w.T)

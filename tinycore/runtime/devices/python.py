@@ -12,6 +12,7 @@ from tinycore.backend.hooks import hookimpl
 from tinycore.codegen.contraction import extent, own_nodes
 from tinycore.codegen.linearize import LinearKernel, linearize
 from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.splits import Split
 from tinycore.codegen.stages import find_stages, row_loops
 from tinycore.ir.dtype import dtypes
 from tinycore.ir.graph import toposort
@@ -23,6 +24,7 @@ from tinycore.ir.text import from_text, to_text
 from tinycore.ir.uop import UOp
 from tinycore.runtime import plugins
 from tinycore.runtime.devices.interpreter import interpret
+from tinycore.schedule.kernel import Kernel
 
 _MAX_LANES = 4096
 
@@ -67,8 +69,8 @@ class ReferenceCompiler(Compiler):
                 longest = max(loops, key=lambda loop: extent([loop]))
                 nest.vectorize(longest, min(extent([longest]), _MAX_LANES))
 
-    def split(self, graph: UOp) -> tuple[UOp, int] | None:
-        return None if self._like is None else self._like.split(graph)
+    def split(self, kernel: Kernel, constants: frozenset[int]) -> Split | None:
+        return None if self._like is None else self._like.split(kernel, constants)
 
     def render(self, kernel: LinearKernel) -> str:
         return to_text(UOp(Ops.SINK, src=(kernel.graph, *kernel.variables), arg=()))

@@ -6,15 +6,17 @@ from pathlib import Path
 
 from tinycore.backend import (
     Compiler,
+    Kernel,
     LinearKernel,
     LoopNest,
-    UOp,
+    Split,
     compile_llvm,
     llvm_version,
     source_fingerprint,
 )
 from tinygrad_cpu.compiler.machines import Machine
-from tinygrad_cpu.compiler.schedule import choose_split, schedule_kernel
+from tinygrad_cpu.compiler.schedule import schedule_kernel
+from tinygrad_cpu.compiler.splits import choose_split
 from tinygrad_cpu.renderer import CPURenderer
 
 
@@ -27,8 +29,8 @@ class CPUCompiler(Compiler):
     def schedule(self, nest: LoopNest) -> None:
         schedule_kernel(nest, self.target)
 
-    def split(self, graph: UOp) -> tuple[UOp, int] | None:
-        return choose_split(graph, self.target)
+    def split(self, kernel: Kernel, constants: frozenset[int]) -> Split | None:
+        return choose_split(kernel, constants, self.target)
 
     def render(self, kernel: LinearKernel) -> str:
         return CPURenderer(kernel, self.machine.calling_convention).render()

@@ -14,6 +14,7 @@ from tinycore.backend import (
     Target,
     Tile,
     UOp,
+    buffer_of,
     extent,
     own_nodes,
     ranges_of,
@@ -54,18 +55,38 @@ def _copy_cycles(run: int, lanes: int) -> float:
     return min(2 * -(-run // lanes) / run, 0.6)
 
 
+def tile_cycles(tile: Tile, target: Target) -> float:
+    """For one term. Two multiply-adds and two loads issue in a cycle, and a sum takes four."""
+    vectors = tile.columns * tile.dtype.itemsize // target.vector_bytes
+    return max(tile.rows * vectors / 2, (tile.rows + vectors) / 2, 4) + 0.5
+
+
+def _is_packed(found: Contraction, tile: Tile) -> bool:
+    """Whether the right operand is in the strips that `pack_right` makes for this tile."""
+    if found.right.op is not Ops.LOAD or len(found.columns) != 1:
+        return False
+    position, (column,) = found.right.src[1], found.columns
+    last = tile.columns * extent(found.depth) * -(-extent([column]) // tile.columns)
+    return (
+        column % tile.columns in position.src
+        and stride_of(position, found.depth[-1]) == tile.columns
+        and buffer_of(found.right.src[0]).arg[1] % last == 0
+        and not ranges_of(found.right.src[2])
+    )
+
+
 def _cycles(found: Contraction, tile: Tile, target: Target) -> float:
     rows, columns, depth = extent(found.rows), extent(found.columns), extent(found.depth)
-    lanes = target.vector_bytes // tile.dtype.itemsize
-    vectors = tile.columns // lanes
-    # Two multiply-adds and two loads issue in a cycle, and a sum is ready again after four.
-    step = max(tile.rows * vectors / 2, (tile.rows + vectors) / 2, 4) + 0.5
+    lanes, step = target.vector_bytes // tile.dtype.itemsize, tile_cycles(tile, target)
     tiles = -(-rows // tile.rows) * -(-columns // tile.columns)
     left = max(_runs_along(found.left, found.depth), _runs_along(found.left, found.rows))
     return (
         tiles * depth * step
         + rows * depth * _copy_cycles(left, lanes) * (not _is_plain_rows(found))
-        + columns * depth * _copy_cycles(_runs_along(found.right, found.columns), lanes)
+        + columns
+        * depth
+        * _copy_cycles(_runs_along(found.right, found.columns), lanes)
+        * (not _is_packed(found, tile))
         + rows * columns * _copy_cycles(_runs_along(found.nest.src[0], found.columns), lanes)
     )
 
@@ -119,20 +140,25 @@ def _blocking(
     rows, columns = (
         -(-size // count // unit) * unit for size, count, unit in zip(sizes, counts, units)
     )
-    return Blocking(
-        tile,
-        rows,
-        columns,
-        depth,
-        Packing.NONE if direct else left,
-        bool(nest.choose("rows outside", int(direct), 0, 1)),
-    )
+    rows_outside = bool(nest.choose("rows outside", direct, 0, 1))
+    left = Packing.NONE if direct else left
+    return Blocking(tile, rows, columns, depth, left, rows_outside, _is_packed(found, tile))
+
+
+def _choices(found: Contraction, target: Target) -> list[tuple[Contraction, Tile]]:
+    """Each way round with each tile, the best first."""
+    tiles = [tile for tile in target.tiles if tile.dtype is found.total.dtype]
+    choices = [(side, tile) for side in (found, found.transposed()) for tile in tiles]
+    choices = [choice for choice in choices if _is_packed(*choice)] or choices
+    return sorted(choices, key=lambda choice: _cycles(*choice, target))
+
+
+def best_cycles(found: Contraction, target: Target) -> float:
+    return _cycles(*_choices(found, target)[0], target) * extent(found.batch)
 
 
 def schedule_contraction(nest: LoopNest, found: Contraction, target: Target, threads: int) -> None:
-    tiles = [tile for tile in target.tiles if tile.dtype is found.total.dtype]
-    choices = [(side, tile) for side in (found, found.transposed()) for tile in tiles]
-    choices.sort(key=lambda choice: _cycles(*choice, target))
+    choices = _choices(found, target)
     found, tile = choices[nest.choose("tile", *range(min(len(choices), 4)))]
     threads = min(threads, work_items(_cycles(found, tile, target) * extent(found.batch), target))
     staged = stage(nest, found, _blocking(nest, found, tile, target, threads))

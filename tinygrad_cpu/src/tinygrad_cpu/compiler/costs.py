@@ -84,7 +84,7 @@ class Profile:
         if len(self.outputs) < len(self.loops):
             return None
         across = (x for x in self.outputs if stride_of(access.src[1], x) == 1)
-        return next((x for x in across if extent([x]) >= self.square_side <= extent([axis])), None)
+        return next((x for x in across if extent([x]) >= 4 <= extent([axis])), None)
 
     @property
     def square_side(self) -> int:

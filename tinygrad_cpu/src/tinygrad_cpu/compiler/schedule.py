@@ -13,45 +13,17 @@ from tinycore.backend import (
     find_contraction,
     find_stages,
     kind_of,
+    own_nodes,
     ranges_of,
     row_loops,
     toposort,
 )
 from tinygrad_cpu.compiler.contractions import schedule_contraction, worth_staging
 from tinygrad_cpu.compiler.costs import Profile
-from tinygrad_cpu.compiler.loops import schedule_loops, streams_rows
+from tinygrad_cpu.compiler.loops import schedule_loops
 from tinygrad_cpu.compiler.threads import share_out, work_items
 
 _ROWS_OF_A_CONTRACTION = (24, 96)  # fewer repack the other operand too often; more gain nothing
-
-
-def choose_split(graph: UOp, target: Target) -> tuple[UOp, int] | None:
-    """Threads take parts of a fold if there are too few outputs, or if that reads in order."""
-    profile = Profile(graph, target)
-    if len(profile.folds) != 1 or find_stages(graph) or len(profile.loops) > len(profile.outputs):
-        return None
-    (total,), axis = profile.folds, profile.best_axis()
-    parts = min(work_items(profile.cycles(axis), target), 2 * target.parallelism)
-    outputs, terms = extent(list(ranges_of(total))), extent(total.src[1:])
-    if (found := find_contraction(graph)) is not None and worth_staging(found, target):
-        wanted = extent(found.batch) == 1 and terms >= 4 * max(
-            extent(found.rows), extent(found.columns)
-        )
-        wanted, parts = (
-            wanted and outputs <= 1 << 16 and terms >= 1024 * parts,
-            min(parts, target.parallelism),
-        )
-    elif axis in profile.outputs:
-        strips = (
-            outputs
-            // extent([axis])
-            * (1 if streams_rows(profile, axis) else -(-extent([axis]) // 64))
-        )
-        wanted = strips < parts and terms >= 32 * parts
-    else:
-        wanted = outputs < parts
-    loop = next((loop for loop in total.src[1:] if extent([loop]) >= parts), None)
-    return (loop, parts) if wanted and parts > 1 and loop is not None else None
 
 
 def _schedule_nest(nest: LoopNest, root: UOp, target: Target, threaded: bool) -> None:
@@ -99,6 +71,18 @@ def _schedule_rows(nest: LoopNest, target: Target) -> None:
     share_out(nest, outer, 4 * items if tiled and items > 1 else items)
 
 
+def _schedule_winograd(nest: LoopNest, target: Target) -> None:
+    """Its blocks are chosen and its matmuls tiled already."""
+    blocks = row_loops(nest.graph)
+    schedule_loops(nest, nest.graph.src[0] if blocks else nest.graph, target)
+    for number in find_stages(nest.graph):
+        root = find_stages(nest.graph)[number]
+        if not any(node.op is Ops.FOLD for node in own_nodes(root)):
+            schedule_loops(nest, root, target)
+    if target.parallelism > 1:
+        share_out(nest, blocks, 8 * target.parallelism)
+
+
 def schedule_kernel(nest: LoopNest, target: Target) -> None:
     root = nest.graph
     if not find_stages(root):
@@ -107,5 +91,7 @@ def schedule_kernel(nest: LoopNest, target: Target) -> None:
         # Each row has tables of its own, so rows can be threads but not lanes.
         profile = Profile(root, target)
         share_out(nest, profile.outputs, work_items(profile.cycles(None), target))
+    elif any(kind_of(x) is RangeKind.VECTOR for x in toposort(root) if x.op is Ops.RANGE):
+        _schedule_winograd(nest, target)
     else:
         _schedule_rows(nest, target)

@@ -1,0 +1,65 @@
+"""Applies the splits that a compiler asks for, and sets apart the work on buffers that never change."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tinycore.codegen.splits import Split, buffers_read
+from tinycore.lru import LRU
+from tinycore.runtime.selection import open_device
+from tinycore.schedule.commands import Run, Step
+from tinycore.schedule.kernel import Kernel
+
+_splits: LRU[tuple[str, Kernel, frozenset[int]], tuple[Split | None]] = LRU(2048)
+
+
+class SplitSteps(NamedTuple):
+    """Workspaces have negative slots."""
+
+    steps: list[Step]
+    temporaries: dict[int, int]
+    packing: list[Run]
+    """Each fills a workspace from constants alone, and need only run when one of those changes."""
+    packed: dict[int, int]
+    """The bytes of those workspaces."""
+    sources: set[int]
+    """The constants that they read."""
+
+
+def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split | None:
+    key = device, kernel, constants
+    known = _splits.get(key) or _splits.put(
+        key, (open_device(device).compiler.split(kernel, constants),)
+    )
+    return known[0]
+
+
+def split_steps(
+    device: str, steps: Sequence[Step], temporaries: Mapping[int, int], constants: Collection[int]
+) -> SplitSteps:
+    result = SplitSteps([], dict(temporaries), [], {}, set())
+    slots = itertools.count(-1, -1)
+    shared: dict[tuple[object, ...], int] = {}  # a weight that is used twice is packed once
+    for step in steps:
+        steady = frozenset(i for i, slot in enumerate(step.buffers) if slot in constants)
+        if not isinstance(step, Run) or (split := _split_of(device, step.kernel, steady)) is None:
+            result.steps.append(step)
+            continue
+        read = sorted(i - 1 for i in buffers_read(split.first.graph) if i)
+        workspace = next(slots)
+        if not steady.issuperset(read) or step.scalars:
+            result.temporaries[workspace] = split.workspace_bytes
+            result.steps.append(Run(split.first, (workspace, *step.buffers), step.scalars))
+        elif workspace == (
+            workspace := shared.setdefault(
+                (split.first.graph, *(step.buffers[i] for i in read)), workspace
+            )
+        ):
+            result.packed[workspace] = split.workspace_bytes
+            result.sources.update(step.buffers[i] for i in read)
+            given = (slot if i in read else workspace for i, slot in enumerate(step.buffers))
+            result.packing.append(Run(split.first, (workspace, *given), ()))
+        result.steps.append(Run(split.second, (*step.buffers, workspace), step.scalars))
+    return result

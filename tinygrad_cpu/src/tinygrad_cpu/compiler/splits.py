@@ -1,0 +1,139 @@
+"""Chooses the kernels that become two: Winograd convolutions, packed weights and long folds."""
+
+from __future__ import annotations
+
+from tinycore.backend import (
+    Contraction,
+    Kernel,
+    Split,
+    Target,
+    Window,
+    buffers_read,
+    dtypes,
+    extent,
+    find_contraction,
+    find_stages,
+    find_window,
+    pack_right,
+    ranges_of,
+    split_fold,
+    winograd,
+)
+from tinygrad_cpu.compiler.contractions import best_cycles, tile_cycles, worth_staging
+from tinygrad_cpu.compiler.costs import Profile
+from tinygrad_cpu.compiler.loops import streams_rows
+from tinygrad_cpu.compiler.threads import work_items
+
+_FAR_BYTES_PER_CYCLE = 5  # what one core gets from the last cache or from memory
+_WINOGRAD_MARGIN = 0.8  # it is less exact, so it has to win clearly
+_WINOGRAD_FROM_CYCLES = 300_000  # below this, compiling it costs more than it will save
+
+
+def _winograd(kernel: Kernel, window: Window, target: Target, constant: bool) -> Split | None:
+    found, threads = window.found, target.parallelism
+    height, width, channels = (extent([loop]) for loop in (window.y, window.x, window.channel))
+    filters, lanes, direct = (
+        extent(found.rows),
+        target.vector_bytes // 4,
+        best_cycles(found, target),
+    )
+    if direct < _WINOGRAD_FROM_CYCLES or min(channels, filters) < 2 * lanes:
+        return None
+    options = []
+    for size in (2, 4):
+        points, across = (size + 2) ** 2, -(-width // size)
+        strips, weights = extent(window.images) * -(-height // size), points * channels * filters
+        for tile in (tile for tile in target.tiles if tile.dtype is dtypes.float32):
+            for parts in {1, threads}:
+                some_filters = -(-filters // parts // tile.columns) * tile.columns
+                for some in {-(-strips // count) for count in range(1, strips + 1)}:
+                    tiles = some * across
+                    scratch = 4 * points * tiles * (channels + some_filters)
+                    steps = points * -(-tiles // tile.rows) * some_filters // tile.columns
+                    multiply = steps * (channels * tile_cycles(tile, target) + 30)
+                    stream = (
+                        4
+                        * weights
+                        / parts
+                        / _FAR_BYTES_PER_CYCLE
+                        * (4 * weights > target.cache_bytes[1] / 2)
+                    )
+                    move = scratch / lanes * (0.8 if scratch < target.cache_bytes[1] / 2 else 1.1)
+                    rounds = -(-(-(-strips // some) * -(-filters // some_filters)) // threads)
+                    cycles = (
+                        rounds
+                        * threads
+                        * (max(multiply, stream) + 0.3 * min(multiply, stream) + move)
+                    )
+                    if scratch <= 8 * target.cache_bytes[1]:
+                        options.append(
+                            (
+                                cycles + 1.5 * weights * (not constant),
+                                size,
+                                some,
+                                some_filters,
+                                tile,
+                            )
+                        )
+    cycles, size, some, some_filters, tile = min(
+        options, key=lambda x: x[:4], default=(direct, 0, 0, 0, target.tiles[0])
+    )
+    return (
+        winograd(kernel, window, size, tile, some, some_filters)
+        if cycles < _WINOGRAD_MARGIN * direct
+        else None
+    )
+
+
+def _packed(
+    kernel: Kernel, found: Contraction, target: Target, constants: frozenset[int]
+) -> Split | None:
+    tile = next(tile for tile in target.tiles if tile.dtype is found.total.dtype)
+    for side in (found, found.transposed()):
+        if (
+            buffers_read(side.right) <= constants
+            and not kernel.variables
+            and len(side.columns) == 1
+            and extent(side.columns) >= 2 * tile.columns
+            # Otherwise the results come out turned, which pays only if there are few of them.
+            and (side.nest.src[-1] in side.columns or extent(side.rows) <= 4 * tile.columns)
+        ):
+            return pack_right(kernel, side, tile.columns)
+    return None
+
+
+def _long_fold(kernel: Kernel, found: Contraction | None, target: Target) -> Split | None:
+    """Threads take parts of a fold if there are too few outputs, or if that reads in order."""
+    profile = Profile(kernel.graph, target)
+    if len(profile.folds) != 1 or len(profile.loops) > len(profile.outputs):
+        return None
+    (total,), axis = profile.folds, profile.best_axis()
+    parts = min(work_items(profile.cycles(axis), target), 2 * target.parallelism)
+    outputs, terms = extent(list(ranges_of(total))), extent(total.src[1:])
+    if found is not None:
+        deep = terms >= max(4 * extent(found.rows), 4 * extent(found.columns), 1024 * parts)
+        wanted = deep and extent(found.batch) == 1 and outputs <= 1 << 16
+        parts = min(parts, target.parallelism)
+    elif axis in profile.outputs:
+        strips = (
+            outputs
+            // extent([axis])
+            * (1 if streams_rows(profile, axis) else -(-extent([axis]) // 64))
+        )
+        wanted = strips < parts and terms >= 32 * parts
+    else:
+        wanted = outputs < parts
+    loop = next((loop for loop in total.src[1:] if extent([loop]) >= parts), None)
+    return split_fold(kernel, loop, parts) if wanted and parts > 1 and loop is not None else None
+
+
+def choose_split(kernel: Kernel, constants: frozenset[int], target: Target) -> Split | None:
+    if find_stages(kernel.graph):
+        return None
+    found = find_contraction(kernel.graph)
+    if found is None or not worth_staging(found, target):
+        return _long_fold(kernel, None, target)
+    split = None
+    if found.total.dtype is dtypes.float32 and (window := find_window(found)) is not None:
+        split = _winograd(kernel, window, target, buffers_read(window.found.left) <= constants)
+    return split or _packed(kernel, found, target, constants) or _long_fold(kernel, found, target)
