@@ -25,6 +25,10 @@ class Options:
     """1 verifies the IR between passes."""
     JIT: str = "1"
     """`0` turns `TinyJit` off. `check` traces every call again and reports a difference."""
+    BEAM: int = 0
+    """Above 0, each new kernel's schedule is searched by timing, keeping this many at each step."""
+    JITBEAM: int = 0
+    """The same, for the kernels that `TinyJit` replays only."""
     CHECK: int = 0
     """1 computes each op at once and raises at the first new NaN or out-of-range index."""
     THREADS: int = 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tinycore.codegen.carries import make_carries
 from tinycore.codegen.decompose import decompose
@@ -25,8 +25,13 @@ def _checked(graph: UOp, level: Level, after: str) -> UOp:
     return graph
 
 
-def lower(kernel: Kernel, target: Target, schedule: Callable[[LoopNest], None]) -> LinearKernel:
-    nest = LoopNest(kernel.graph)
+def lower(
+    kernel: Kernel,
+    target: Target,
+    schedule: Callable[[LoopNest], None],
+    choices: Mapping[str, int] | None = None,
+) -> LinearKernel:
+    nest = LoopNest(kernel.graph, choices)
     schedule(nest)
     graph = _checked(nest.graph, Level.KERNEL, "the target's schedule")
     graph = _checked(peel(graph, nest.peeled), Level.KERNEL, "peel")

@@ -33,6 +33,7 @@ class Ops(IntEnum):
     SCATTER = auto()  # base, values, one position tensor for each axis of base; op, or None to set
     ARGSORT = auto()  # unsigned keys: the stable ascending order along the last axis
     RANK = auto()  # digits; their count: where a stable sort along the last axis puts each
+    CUSTOM = auto()  # base, *inputs; the text of a kernel that writes base and reads those
     CONTIGUOUS = auto()  # x: gets a buffer
     WAIT = auto()  # x, *earlier: x, read only once the others are computed. All get buffers.
     STAGE = auto()  # x; the axis of the kernel's result, or None, that each axis moves with

@@ -7,7 +7,16 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from tinycore.backend.contract import Command, Copy, Launch, Region, Replays, Slot, TimesLaunches
+from tinycore.backend.contract import (
+    Command,
+    Copy,
+    Launch,
+    Program,
+    Region,
+    Replays,
+    Slot,
+    TimesLaunches,
+)
 from tinycore.ir.dtype import index
 from tinycore.ir.graph import substitute
 from tinycore.ir.text import to_text
@@ -20,6 +29,7 @@ from tinycore.runtime.programs import load_kernel
 from tinycore.runtime.selection import open_device
 from tinycore.runtime.splitting import split_steps
 from tinycore.schedule.commands import Move, Run, Step, renumbered
+from tinycore.schedule.kernel import Kernel
 from tinycore.schedule.memory import drop_dead_steps, plan_memory
 from tinycore.symbolic.affine import combine
 from tinycore.symbolic.simplify import simplify
@@ -65,6 +75,7 @@ class CommandList:
         self._arena_slot = slot_count
         self._fixed_buffers = fixed  # keeps them alive
         self._fixed = {self._slot(slot).number: buffer.region for slot, buffer in fixed.items()}
+        self._programs: dict[Kernel, Program] = {}
         self._commands = [self._command(step) for step in self._steps]
         self._packing = [(step, self._command(step)) for step in split.packing]
         self._replay = None
@@ -100,7 +111,9 @@ class CommandList:
         slots = tuple(map(self._slot, step.buffers))
         if isinstance(step, Move):
             return Copy(slots[0], slots[1], step.nbytes)
-        return Launch(load_kernel(step.kernel, self.device_name).handle, slots, step.scalars)
+        loaded = load_kernel(step.kernel, self.device_name)
+        self._programs[step.kernel] = loaded.program
+        return Launch(loaded.handle, slots, step.scalars)
 
     def outline(self) -> list[object]:
         """Equal for two lists that do the same to their buffers."""
@@ -168,7 +181,7 @@ class CommandList:
 
     def _report(self, run: Run, scalars: Scalars, seconds: float) -> None:
         kernel, debug = run.kernel, options().DEBUG
-        program = load_kernel(kernel, self.device_name).program
+        program = self._programs[kernel]
         GlobalCounters.time_sum_s += seconds
         _on_launch(device=self.device_name, program=program, seconds=seconds)
         if debug >= 3 and not self._source_shown:

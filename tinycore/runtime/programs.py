@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import sys
 import time
@@ -20,6 +21,7 @@ from tinycore.ir.uop import UOp
 from tinycore.lru import LRU
 from tinycore.options import options
 from tinycore.runtime import disk_cache
+from tinycore.runtime.search import Choices, beam_search
 from tinycore.runtime.selection import open_device
 from tinycore.schedule.kernel import Kernel
 
@@ -37,9 +39,9 @@ class Loaded(NamedTuple):
 _loaded: LRU[tuple[object, ...], Loaded] = LRU(4096)
 
 
-def compile_kernel(kernel: Kernel, compiler: Compiler) -> Program:
+def compile_kernel(kernel: Kernel, compiler: Compiler, choices: Choices | None = None) -> Program:
     """Lower, render and compile, with no cache."""
-    linear = lower(kernel, compiler.target, compiler.schedule)
+    linear = lower(kernel, compiler.target, compiler.schedule, choices)
     source = compiler.render(linear)
     used = {node.arg[0]: node.dtype for node in linear.instructions() if node.op is Ops.VARIABLE}
     scalar_types = [
@@ -77,14 +79,16 @@ def _unpack(payload: bytes) -> Program:
     return Program(binary=binary, **fields)
 
 
-def _cached_program(kernel: Kernel, compiler: Compiler) -> Program:
+def _cached_program(kernel: Kernel, device: str, beam: int) -> Program:
+    compiler = open_device(device).compiler
     signature = f"{kernel.buffer_count} {[(x.arg, x.dtype) for x in kernel.variables]}"
-    code = f"{source_fingerprint(*_LOWERING)} {compiler.fingerprint}"
+    code = f"{source_fingerprint(*_LOWERING)} {compiler.fingerprint} {beam}"
     key = "\n".join([code, compiler.target.key(), signature, to_text(kernel.graph)])
     if (payload := disk_cache.read(key)) is not None:
         return _unpack(payload)
     started = time.perf_counter()
-    program = compile_kernel(kernel, compiler)
+    build = functools.partial(compile_kernel, kernel, compiler)
+    program = beam_search(kernel, device, beam, build) if beam else build()
     if options().DEBUG >= 1:
         print(
             f"compiled {kernel.name} in {(time.perf_counter() - started) * 1e3:.0f} ms",
@@ -95,9 +99,9 @@ def _cached_program(kernel: Kernel, compiler: Compiler) -> Program:
 
 
 def load_kernel(kernel: Kernel, device_name: str) -> Loaded:
-    key = (device_name, kernel.graph, kernel.buffer_count, kernel.variables)
+    beam = options().BEAM
+    key = (device_name, kernel.graph, kernel.buffer_count, kernel.variables, beam)
     if (loaded := _loaded.get(key)) is None:
-        device = open_device(device_name)
-        program = _cached_program(kernel, device.compiler)
-        loaded = _loaded.put(key, Loaded(program, device.load(program)))
+        program = _cached_program(kernel, device_name, beam)
+        loaded = _loaded.put(key, Loaded(program, open_device(device_name).load(program)))
     return loaded

@@ -18,7 +18,7 @@ from tinycore.ir.uop import UOp
 from tinycore.schedule.movement import only_splits_or_merges
 from tinycore.symbolic.sizes import capacity
 
-WRITES = frozenset({Ops.AFTER, Ops.SCATTER})
+WRITES = frozenset({Ops.AFTER, Ops.SCATTER, Ops.CUSTOM})
 OWN_KERNEL = WRITES | {Ops.SCAN, Ops.RANK}
 BUFFER_VIEWS = frozenset({Ops.PARAM, Ops.CONTIGUOUS, Ops.WAIT})
 """They need no kernel: each is a buffer that is there already."""
@@ -168,7 +168,7 @@ class _Chooser:
             below = below[1:]
         if node in self.buffers or node.op in OWN_KERNEL or self.needs_buffer(node, uses):
             self.buffers.add(node)
-            work = node.src[1] if node.op in WRITES else node
+            work = node.src[-1] if node.op in WRITES else node
             uses = [_Use(node, 0, _size(work), irregular=node.op in OWN_KERNEL - {Ops.AFTER})]
         for use in uses:
             self.kernel_nodes[use.kernel] += 1

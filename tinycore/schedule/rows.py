@@ -166,8 +166,11 @@ class _Fuser:
         settled = len(group.members) > 1 and any(self.surveys[x].contracts for x in group.members)
         if (settled and rows != group.rows) or not self.pays(node, members, rows, group.root):
             return False
+        only_maps = all(self.surveys[member].terms == 1 for member in group.members)
+        if only_maps and self.surveys[node].contracts:
+            return False
         # With nothing left in a row, the buffer was meant to end a long kernel.
-        if len(group.members) == 1 and rows == group.rows and self.surveys[group.root].terms == 1:
+        if only_maps and len(group.members) == 1 and rows == group.rows:
             return False
         group.rows, group.members, self.groups[node] = rows, members, group
         return True

@@ -11,6 +11,7 @@ from tinycore.ir.loops import NOTHING, buffer_of
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import param, shape_of, write
 from tinycore.ir.spec import Level, verify
+from tinycore.ir.text import from_text
 from tinycore.ir.uop import UOp
 from tinycore.lru import LRU
 from tinycore.options import options
@@ -118,6 +119,10 @@ def _task(root: UOp, buffers: Container[UOp], stages: Mapping[UOp, Axes]) -> Tas
     base = stored_as(root.src[0]) if root.op in WRITES else None
     if nbytes(root) == 0:
         return Task(root, base=base)
+    if root.op is Ops.CUSTOM:
+        custom = describe(reshape_loops(from_text(root.arg)), len(root.src), ())
+        given = tuple(map(stored_as, root.src[1:]))
+        return Task(root, None if custom.graph is NOTHING else custom, given, (), base)
     # A scatter that reads its base gets it as a second buffer, which `order` then has to copy.
     slots = {base: 0} if base is not None and root.op is Ops.AFTER else {}
     cutter = _Cutter(buffers, stages, slots)

@@ -24,8 +24,8 @@ from tinycore.runtime.devices.file_memory import map_file
 from tinycore.runtime.selection import DiskName, canonical_name
 from tinycore.symbolic.sizes import evaluate
 from tinycore.tensor.arguments import ShapeError
-from tinycore.tensor.autograd import Autograd
 from tinycore.tensor.creation import ShapeLike
+from tinycore.tensor.custom import CustomKernels
 from tinycore.tensor.host import DTypeLike, to_dtype
 from tinycore.tensor.realize import realize
 from tinycore.tensor.storage import Storage, apply_steps
@@ -73,7 +73,7 @@ def _first_element(base: Storage, view: Storage) -> int | None:
     return first
 
 
-class Disk(Autograd):
+class Disk(CustomKernels):
     __slots__ = ()
 
     def __init__(
@@ -220,4 +220,7 @@ class Disk(Autograd):
             result.realize()  # while it is lazy, it too refers to the old contents
         return super()._update(result)._flush()
 
-    assign.__doc__, __setitem__.__doc__ = Autograd.assign.__doc__, Autograd.__setitem__.__doc__
+    assign.__doc__, __setitem__.__doc__ = (
+        CustomKernels.assign.__doc__,
+        CustomKernels.__setitem__.__doc__,
+    )

@@ -18,9 +18,23 @@ from tinycore.ir.shape import reshape, shape_of, tensor_sources
 from tinycore.ir.uop import UOp
 from tinycore.tensor import gradient_reductions, gradient_rules, gradient_windows
 from tinycore.tensor.gradient_rules import Gradients, Step, summed, zeros_like
+from tinycore.tensor.storage import Storage
 from tinycore.tensor.value import Value
 
 rules = gradient_windows.rules + gradient_rules.rules + gradient_reductions.rules
+
+
+def checked_gradient(gradient: object, of: Value, name: str) -> UOp | None:
+    if gradient is None:
+        return None
+    if not isinstance(gradient, Storage):
+        raise TypeError(f"the backward of {name} gave a {type(gradient).__name__}, not a Tensor")
+    if (gradient.shape, gradient.device) != (of.shape, of.device):
+        raise RuntimeError(
+            f"the backward of {name} gave the shape {gradient.shape} on {gradient.device} for an "
+            f"argument of shape {of.shape} on {of.device}"
+        )
+    return gradient.uop.cast(of.dtype)
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from tinycore.ir.graph import substitute, toposort
 from tinycore.ir.ops import Ops
 from tinycore.ir.uop import UOp
 from tinycore.options import options
-from tinycore.tensor.gradient import CustomGradient, History
+from tinycore.tensor.gradient import CustomGradient, History, checked_gradient
 from tinycore.tensor.gradient_rules import Gradients, zeros_like
 from tinycore.tensor.tensor import Tensor
 from tinycore.tensor.value import Value, serials
@@ -47,19 +47,6 @@ def _attach(
     if issubclass(kind, Tensor):
         return tensors[0]
     return kind(*tensors) if hasattr(kind, "_fields") else kind(tensors)
-
-
-def _checked(gradient: object, of: Value, name: str) -> UOp | None:
-    if gradient is None:
-        return None
-    if not isinstance(gradient, Tensor):
-        raise TypeError(f"the backward of {name} gave a {type(gradient).__name__}, not a Tensor")
-    if (gradient.shape, gradient.device) != (of.shape, of.device):
-        raise RuntimeError(
-            f"the backward of {name} gave the shape {gradient.shape} on {gradient.device} for an "
-            f"argument of shape {of.shape} on {of.device}"
-        )
-    return gradient.uop.cast(of.dtype)
 
 
 def custom_gradient(
@@ -99,7 +86,7 @@ def custom_gradient(
                     f"the backward of {name} gave {len(found)} gradients for {len(inputs)} "
                     "tensor arguments"
                 )
-            return [_checked(gradient, x, name) for gradient, x in zip(found, inputs)]
+            return [checked_gradient(gradient, x, name) for gradient, x in zip(found, inputs)]
 
         return _attach(results, type(pair[0]), inputs, backward)
 

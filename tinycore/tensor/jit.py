@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from tinycore.ir.ops import Ops
 from tinycore.ir.uop import UOp
 from tinycore.lru import LRU
-from tinycore.options import options
+from tinycore.options import Context, options
 from tinycore.tensor.jit_arguments import Arguments, map_leaves
 from tinycore.tensor.jit_capture import Capture
 from tinycore.tensor.realize import realize
@@ -103,7 +103,14 @@ class TinyJit(Generic[T]):
         if settings.JIT == "0" or settings.CHECK or active_trace.get() is not None:
             return self.fxn(*args, **kwargs)
         arguments = Arguments(args, kwargs)
-        key = arguments.key, settings.TRAINING, settings.NO_GRAD, settings.DEV
+        key = (
+            arguments.key,
+            settings.TRAINING,
+            settings.NO_GRAD,
+            settings.DEV,
+            settings.BEAM,
+            settings.JITBEAM,
+        )
         captures = self._captures.get(key)
         for capture in captures or ():
             if (inputs := capture.inputs_for(arguments)) is not None:
@@ -129,7 +136,8 @@ class TinyJit(Generic[T]):
     def _capture(self, arguments: Arguments) -> tuple[T, Capture]:
         trace = Trace(recording=True)
         returned = _traced_call(self.fxn, arguments, trace)
-        return returned, Capture(trace, arguments, returned)
+        with Context(BEAM=options().JITBEAM or options().BEAM):
+            return returned, Capture(trace, arguments, returned)
 
     def _check(self, capture: Capture, arguments: Arguments) -> T:
         returned, again = self._capture(arguments)

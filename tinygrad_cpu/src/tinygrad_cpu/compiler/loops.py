@@ -56,12 +56,23 @@ def _tidy_fold(nest: LoopNest, total: UOp) -> None:
             _block_long_sum(nest, total, loop)
 
 
-def _vectorize_fold(nest: LoopNest, total: UOp, axis: UOp, lanes: int) -> None:
-    nest.reorder([*(loop for loop in total.src[1:] if loop is not axis), axis])
-    outer, _ = nest.vectorize(axis, lanes)
-    nest.peel(_block_long_sum(nest, total, outer))
-    for loop in total.src[1:]:
-        if loop is not axis:
+def _vectorize_fold(
+    nest: LoopNest, total: UOp, axis: UOp, profile: Profile, registers: int
+) -> None:
+    others = [loop for loop in total.src[1:] if loop is not axis]
+    short = [loop for loop in others if size_of(loop) in (2, 3, 4)][-1:]
+    steps = -(-extent([axis]) // profile.register_lanes)
+    nest.reorder([*(loop for loop in others if loop not in short), axis, *short])
+    if others and steps <= 4 and isinstance(size_of(axis), int):
+        # Short runs, as in blocks of quantized weights, are written out under one accumulator.
+        nest.unroll(nest.vectorize(axis, _lanes(axis, profile, 1))[0], steps)
+    else:
+        outer, _ = nest.vectorize(axis, _lanes(axis, profile, registers))
+        nest.peel(_block_long_sum(nest, total, outer))
+    for loop in others:
+        if loop in short:
+            nest.unroll(loop, extent([loop]))
+        else:
             _block_long_sum(nest, total, loop)
 
 
@@ -80,15 +91,17 @@ def _shared_output(profile: Profile, total: UOp) -> UOp | None:
 
 def _along_fold(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None:
     """Dot products and row reductions. Several rows at once share the loads of the other operand."""
-    (total,) = (fold for fold in profile.folds if axis in fold.src[1:])
+    total = next(fold for fold in profile.folds if axis in fold.src[1:])
     outputs, light = list(profile.outputs), profile.body_cycles <= _LIGHT_BODY
     shared = _shared_output(profile, total) if light else None
     registers = 1 if not light else 4 if shared is None else 2
-    _vectorize_fold(nest, total, axis, _lanes(axis, profile, registers))
+    _vectorize_fold(nest, total, axis, profile, nest.choose("registers", registers, 1, 2, 4))
     at = None if shared is None else outputs.index(shared)
     if at is not None:
         outputs[at], _ = nest.upcast(
-            outputs[at], min(_ROWS_AT_ONCE, extent([outputs[at]])), spread=True
+            outputs[at],
+            min(nest.choose("rows", _ROWS_AT_ONCE, 2, 8), extent([outputs[at]])),
+            spread=True,
         )
     outputs = share_out(nest, outputs, items)
     if at is not None:
@@ -124,7 +137,7 @@ def _stream_rows(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> Non
     nest.reorder([*others, axis])
     block, run = nest.split(axis, -(-size // blocks // lanes) * lanes)
     share_out(nest, [*others, block], items)
-    outer, rows = nest.unroll(total.src[-1], _ROWS_AT_ONCE, spread=True)
+    outer, rows = nest.unroll(total.src[-1], nest.choose("rows", _ROWS_AT_ONCE, 2, 8), spread=True)
     total = nest.closer(rows)
     for (loop,) in accumulate_in_memory(nest, total, total.src[1:-1], [nest.current(run)]):
         nest.peel(nest.vectorize(loop, lanes)[0])
@@ -135,7 +148,8 @@ def _in_squares(nest: LoopNest, profile: Profile, axis: UOp, across: UOp, items:
     """Transposes: squares turn in registers, within blocks whose cache lines are all used up."""
     others = [loop for loop in profile.outputs if loop not in (axis, across)]
     nest.reorder([*others, across, axis])
-    (down, rows), (along, columns) = (nest.split(loop, _TRANSPOSE_BLOCK) for loop in (across, axis))
+    side = nest.choose("block", _TRANSPOSE_BLOCK, 16, 32, 128)
+    (down, rows), (along, columns) = (nest.split(loop, side) for loop in (across, axis))
     rows, _ = nest.upcast(rows, profile.square_side)
     columns, _ = nest.vectorize(columns, profile.square_side)
     nest.reorder([down, along, rows, columns])
@@ -171,7 +185,9 @@ def _along_output(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> No
         _write_out_taps(nest, profile, axis)
     for total in profile.folds:
         _tidy_fold(nest, total)
-    outputs[-1], _ = nest.vectorize(axis, _lanes(axis, profile, registers))
+    outputs[-1], _ = nest.vectorize(
+        axis, _lanes(axis, profile, nest.choose("registers", registers, 1, 2, 4))
+    )
     padded = [profile.masks(loop) and extent([loop]) >= 8 for loop in outputs[:-1]]
     *around, innermost = share_out(nest, outputs, items)
     nest.peel(innermost)
@@ -184,6 +200,8 @@ def schedule_loops(nest: LoopNest, root: UOp, target: Target, threaded: bool = F
     profile = Profile(root, target)
     axis = profile.best_axis()
     items = work_items(profile.cycles(axis), target) if threaded else 1
+    if threaded and target.parallelism > 1:
+        items = nest.choose("work items", items, 1, target.parallelism, 8 * target.parallelism)
     if axis is None:
         for total in profile.folds:
             _tidy_fold(nest, total)

@@ -63,7 +63,7 @@ def _schedule_rows(nest: LoopNest, target: Target) -> None:
             count,
             -(-extent(rows[-1:]) // blocks // 6) * 6 if tiled else -(-extent(rows[-1:]) // blocks),
         )
-    outer, last = block_rows(nest, count)
+    outer, last = block_rows(nest, nest.choose("rows in a block", count, -(-count // 2), 2 * count))
     _schedule_nest(nest, last, target, threaded=False)
     for number in stages:
         if (root := find_stages(nest.graph).get(number)) is not None:

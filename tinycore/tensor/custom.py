@@ -1,0 +1,130 @@
+"""Kernels written by hand, which are then scheduled, compiled, cached and replayed like any other."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+from tinycore.ir.dtype import DType, Scalar, index, void
+from tinycore.ir.graph import substitute, toposort
+from tinycore.ir.loops import end, fold, load, make_range, store
+from tinycore.ir.ops import Ops
+from tinycore.ir.shape import param
+from tinycore.ir.spec import Level, verify
+from tinycore.ir.text import to_text
+from tinycore.ir.uop import Size, UOp, as_node, const
+from tinycore.options import options
+from tinycore.schedule.movement import flatten, inside
+from tinycore.symbolic.simplify import simplify
+from tinycore.symbolic.sizes import capacity
+from tinycore.tensor.arguments import ShapeError
+from tinycore.tensor.autograd import Autograd
+from tinycore.tensor.gradient import CustomGradient, checked_gradient
+from tinycore.tensor.gradient_rules import Gradients
+from tinycore.tensor.value import Value
+
+_FOLDS = {"sum": Ops.ADD, "prod": Ops.MUL, "max": Ops.MAX, "min": Ops.MIN}
+
+
+class KernelTensor:
+    """A tensor as a custom kernel sees it. Outside its shape it reads 0 and drops stores."""
+
+    def __init__(
+        self, slot: int, shape: tuple[int, ...], dtype: DType, numbers: Iterator[int]
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._buffer, self._numbers = param(slot, dtype, [capacity(shape)]), numbers
+
+    def range(self, axis: int) -> UOp:
+        """A new index that runs over one axis. Its iterations may run in any order."""
+        return make_range(self.shape[axis], next(self._numbers))
+
+    def _locate(self, position: Size | Sequence[Size]) -> tuple[UOp, UOp]:
+        at = [
+            as_node(x).cast(index)
+            for x in (position if isinstance(position, Sequence) else [position])
+        ]
+        if len(at) != len(self.shape):
+            raise IndexError(f"{len(at)} indexes were given for the shape {self.shape}")
+        return flatten(at, self.shape), inside(at, self.shape)
+
+    def __getitem__(self, position: Size | Sequence[Size]) -> UOp:
+        return load(self._buffer, *self._locate(position))
+
+    def fold(self, how: str, value: UOp, *ranges: UOp) -> UOp:
+        """The "sum", "prod", "max" or "min" of `value` over `ranges`."""
+        if how not in _FOLDS:
+            raise ValueError(f"a fold is one of {', '.join(_FOLDS)}, not {how!r}")
+        return fold(_FOLDS[how], value, *ranges)
+
+    def store(self, position: Size | Sequence[Size], value: UOp | Scalar, *ranges: UOp) -> UOp:
+        """The kernel that stores `value` at `position` for every value of `ranges`."""
+        offset, mask = self._locate(position)
+        element = value.cast(self.dtype) if isinstance(value, UOp) else const(value, self.dtype)
+        return end(store(self._buffer, offset, element, mask), *ranges)
+
+
+def _storing_to_a_copy(graph: UOp, stored: UOp) -> tuple[str, list[int]]:
+    """The kernel with its store sent to buffer 0, and the slots that it reads, now from 1 on."""
+    target = stored.src[0]
+    copy = stored.with_src((param(0, target.dtype, target.arg[1:]), *stored.src[1:]))
+    graph = simplify(substitute(graph, {stored: copy}))
+    read = [node for node in toposort(graph) if node.op is Ops.PARAM and node.arg[0]]
+    renamed = {x: param(slot, x.dtype, x.arg[1:]) for slot, x in enumerate(read, 1)}
+    return to_text(substitute(graph, renamed)), [x.arg[0] for x in read]
+
+
+class CustomKernels(Autograd):
+    __slots__ = ()
+
+    def custom_kernel(
+        self, *lst: Self, fxn: Callable[..., UOp], grad_fxn: Callable[..., Any] | None = None
+    ) -> list[Self]:
+        """This tensor and `lst` as they are after a kernel, which stores into one of them.
+
+        `fxn` gets a `KernelTensor` for each and returns what that one's `store` gave. Loads see the
+        values from before the kernel, and the tensors given are not changed. `grad_fxn` takes the
+        gradient of the stored tensor and the tensors, and returns a gradient or None for each.
+        """
+        tensors, numbers, kind = [self, *lst], itertools.count(), type(self)
+        shapes = [tuple(size for size in x.shape if isinstance(size, int)) for x in tensors]
+        if shapes != [x.shape for x in tensors]:
+            raise ShapeError(
+                f"a custom kernel needs fixed shapes, not {[x.shape for x in tensors]}"
+            )
+        given = [
+            KernelTensor(slot, shape, x.dtype, numbers)
+            for slot, (shape, x) in enumerate(zip(shapes, tensors), 1)
+        ]
+        graph = fxn(*given)
+        is_effect = isinstance(graph, UOp) and graph.dtype is void
+        stores = [node for node in toposort(graph) if node.op is Ops.STORE] if is_effect else []
+        if len(stores) != 1:
+            raise TypeError("a custom kernel's function must return the result of one `store`")
+        verify(graph, Level.KERNEL, "building the custom kernel")
+        at = stores[0].src[0].arg[0] - 1
+        text, read = _storing_to_a_copy(graph, stores[0])
+        buffers = [UOp(Ops.CONTIGUOUS, x.dtype, (x.uop,)) for x in tensors]
+        sources = (buffers[at], *(buffers[slot - 1] for slot in read))
+        result = tensors[at]._derive(UOp(Ops.CUSTOM, tensors[at].dtype, sources, text), *tensors)
+        if grad_fxn is not None and not options().NO_GRAD:
+
+            def backward(
+                inputs: Sequence[Value], needed: Sequence[bool], of: Gradients
+            ) -> Gradients:
+                (gradient,) = of
+                assert gradient is not None
+                before = (kind._constant(x.node, x.device) for x in inputs)
+                found = grad_fxn(kind._constant(gradient, inputs[0].device), *before)
+                if len(found) != len(inputs):
+                    raise RuntimeError(
+                        f"grad_fxn gave {len(found)} gradients for {len(inputs)} tensors"
+                    )
+                return [
+                    checked_gradient(new, x, "a custom kernel") for new, x in zip(found, inputs)
+                ]
+
+            value = result._value
+            value.backward = CustomGradient([x._value for x in tensors], [value.serial], backward)
+        return [*tensors[:at], result, *tensors[at + 1 :]]
