@@ -1,12 +1,19 @@
-"""A block of device memory that is freed when it is dropped."""
+"""A block of device memory that is freed when it is dropped, or one on each of several devices."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
 
 from tinycore.backend.contract import MapsHostMemory, Region
+from tinycore.ir.numbers import Array
 from tinycore.runtime.counters import GlobalCounters
-from tinycore.runtime.selection import open_device
+from tinycore.runtime.placement import Layout
+from tinycore.runtime.selection import DeviceName, open_device
 
 _serials = itertools.count()
 
@@ -17,7 +24,7 @@ class Buffer:
     __slots__ = ("_owner", "device", "nbytes", "readonly", "region", "serial", "writes")
 
     def __init__(
-        self, device: str, nbytes: int, mapped: Region | None = None, readonly: bool = False
+        self, device: DeviceName, nbytes: int, mapped: Region | None = None, readonly: bool = False
     ) -> None:
         self._owner = None
         self.device, self.nbytes, self.readonly = device, nbytes, readonly
@@ -42,8 +49,12 @@ class Buffer:
         return self._owner is None and not self.readonly
 
     @staticmethod
-    def holding(device: str, memory: memoryview, constant: bool = False) -> Buffer:
+    def holding(device: DeviceName, memory: memoryview, constant: bool = False) -> Buffer:
         """A buffer with the bytes of `memory`. If those never change, it may be mapped, not copied."""
+        if isinstance(device, tuple):
+            replicas = ShardedBuffer(device, (memory.nbytes,), None)
+            replicas.fill(memory)
+            return replicas
         owner = open_device(device)
         if constant and memory.nbytes and isinstance(owner, MapsHostMemory):
             return Buffer(device, memory.nbytes, Region(owner.map(memory)), readonly=True)
@@ -51,6 +62,11 @@ class Buffer:
         if memory.nbytes:
             owner.copy_in(buffer.region, memory)
         return buffer
+
+    @property
+    def maker(self) -> Callable[[], Buffer]:
+        """Allocates others like this one, and does not keep this one alive."""
+        return functools.partial(Buffer, self.device, self.nbytes)
 
     def read_into(self, memory: memoryview) -> None:
         if memory.nbytes:
@@ -66,3 +82,56 @@ class Buffer:
             staging = memoryview(bytearray(self.nbytes))
             source.read_into(staging)
             open_device(self.device).copy_in(self.region, staging)
+            GlobalCounters.bytes_received[self.device] += self.nbytes
+
+
+class ShardedBuffer(Buffer):
+    """A part on each device, and no region of its own. It is read and filled as the whole."""
+
+    __slots__ = ("_shape", "layout", "parts")
+
+    def __init__(self, devices: tuple[str, ...], shape: tuple[int, ...], layout: Layout) -> None:
+        """`shape` has one more axis than the tensor, for the bytes of an element."""
+        super().__init__(devices, math.prod(shape), Region(None))
+        self._shape, self.layout = shape, layout
+        sizes = [self.nbytes] * len(devices)
+        if layout is not None:
+            across = math.prod(shape[: layout.axis] + shape[layout.axis + 1 :])
+            sizes = [across * layout.span(i)[1] for i in range(len(devices))]
+        self.parts = list(map(Buffer, devices, sizes))
+
+    @property
+    def maker(self) -> Callable[[], Buffer]:
+        return functools.partial(ShardedBuffer, self.device, self._shape, self.layout)
+
+    def _pieces(self, memory: memoryview) -> list[tuple[Buffer, Array]]:
+        """Each part that has any bytes, with those of `memory` that belong to it."""
+        whole = np.frombuffer(memory, np.uint8).reshape(self._shape)
+        pieces = [whole] * len(self.parts)
+        if self.layout is not None:
+            pieces = np.split(whole, self.layout.bounds[1:-1], self.layout.axis)
+        return [pair for pair in zip(self.parts, pieces) if pair[0].nbytes]
+
+    def fill(self, memory: memoryview) -> None:
+        for part, piece in self._pieces(memory):
+            open_device(part.device).copy_in(part.region, piece.ravel().data)
+
+    def read_into(self, memory: memoryview) -> None:
+        if self.layout is None:
+            return self.parts[0].read_into(memory)
+        for part, piece in self._pieces(memory):
+            part.read_into((staging := np.empty(part.nbytes, np.uint8)).data)
+            piece[...] = staging.reshape(piece.shape)
+
+    def copy_from(self, source: Buffer) -> None:
+        if isinstance(source, ShardedBuffer):
+            originals = source.parts if source.layout == self.layout else []
+        else:
+            originals = [source] * len(self.parts) if self.layout is None else []
+        if len(originals) == len(self.parts):
+            for part, original in zip(self.parts, originals):
+                part.copy_from(original)
+            return
+        source.read_into(staging := memoryview(bytearray(self.nbytes)))
+        self.fill(staging)
+        GlobalCounters.bytes_received.update({part.device: part.nbytes for part in self.parts})

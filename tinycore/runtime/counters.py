@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from typing import ClassVar
+
 
 class GlobalCounters:
     """Totals over all devices and threads. Ops and bytes are estimates from each kernel's loops."""
@@ -13,9 +16,12 @@ class GlobalCounters:
     """Counted only while kernels are timed, as under DEBUG=2."""
     mem_used = 0
     """Bytes in live buffers, mapped files aside. `reset` leaves it alone."""
+    bytes_received: ClassVar[Counter[str]] = Counter()
+    """By device, the bytes that were copied to it from other devices."""
 
     @staticmethod
     def reset() -> None:
         """Set the totals of work to zero."""
         GlobalCounters.kernel_count = GlobalCounters.global_ops = GlobalCounters.global_mem = 0
         GlobalCounters.time_sum_s = 0.0
+        GlobalCounters.bytes_received.clear()

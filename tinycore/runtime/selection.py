@@ -7,12 +7,17 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Sequence
+from typing import Any
 
 from tinycore.backend import contract
 from tinycore.backend.contract import DeviceError
 from tinycore.backend.device_spec import DeviceSpec
 from tinycore.options import options
 from tinycore.runtime import plugins
+
+DeviceName = Any
+"""A canonical name; or, for a sharded tensor, a tuple of two or more."""
 
 REFERENCE = "PYTHON"
 _opened: dict[str, contract.Device] = {}
@@ -67,9 +72,23 @@ def _canonical(text: str | None, default: str) -> str:
     return DiskName(name) if spec.path else name
 
 
-def canonical_name(device: str | None = None) -> str:
+def _canonical_group(devices: Sequence[str]) -> DeviceName:
+    if not devices or not all(isinstance(name, str) and name for name in devices):
+        raise TypeError(f"several devices are named as in ('CPU:0', 'CPU:1'), not {devices!r}")
+    names = tuple(map(canonical_name, devices))
+    for position, name in enumerate(names):
+        if name.startswith("DISK"):
+            raise ValueError(f"a tensor cannot be sharded over files, such as {name}")
+        if name in names[:position]:
+            raise ValueError(f"{devices!r} names the device {name} twice")
+    return names if len(names) > 1 else names[0]
+
+
+def canonical_name(device: str | Sequence[str] | None = None) -> DeviceName:
     """The one spelling of a device. A bare name takes its other parts from a `DEV` that has it."""
     if device is not None and not isinstance(device, str):
+        if isinstance(device, tuple | list):
+            return _canonical_group(device)
         raise TypeError(f"a device is named by a string such as 'CPU', not {device!r}")
     return _canonical(device, options().DEV)
 
@@ -77,6 +96,8 @@ def canonical_name(device: str | None = None) -> str:
 def open_device(name: str) -> contract.Device:
     """The device with this canonical name."""
     if name not in _opened:
+        if isinstance(name, tuple):
+            raise DeviceError(f"this takes one device, not the {len(name)} of {name}")
         with _opening:
             if name not in _opened:
                 plugins.load_other_plugins()

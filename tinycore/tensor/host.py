@@ -15,7 +15,7 @@ from tinycore.ir.ops import Ops
 from tinycore.ir.shape import Shape
 from tinycore.ir.uop import UOp, as_node, const
 from tinycore.runtime.buffer import Buffer
-from tinycore.runtime.selection import canonical_name
+from tinycore.runtime.selection import DeviceName, canonical_name
 from tinycore.symbolic.sizes import canonical, evaluate, max_shape
 from tinycore.tensor.realize import materialized, realize
 from tinycore.tensor.storage import Storage
@@ -176,10 +176,11 @@ class HostData(Storage):
     def to(self, device: str | None) -> Self:
         """This tensor if it is on `device`, and otherwise a copy there."""
         name = canonical_name(device)
-        if name == self._device:
-            return self
+        return self if name == self._device else self._copied(name, name)
+
+    def _copied(self, device: DeviceName, arg: object) -> Self:
         source = self._derive(self.uop) if self._parent is not None else self
-        value = Value.of(UOp(Ops.COPY, self._dtype, (source.uop,), name), name)
+        value = Value.of(UOp(Ops.COPY, self._dtype, (source.uop,), arg), device)
         value.tracked = source._value.tracked
         return self._holding(value)
 

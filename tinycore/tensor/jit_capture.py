@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
 from collections import Counter
@@ -12,14 +13,16 @@ from tinycore.ir.dtype import DType
 from tinycore.ir.graph import substitute
 from tinycore.ir.shape import Shape
 from tinycore.ir.uop import UOp
-from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.buffer import Buffer, ShardedBuffer
 from tinycore.runtime.command_list import CommandList
+from tinycore.runtime.group_commands import GroupCommands
 from tinycore.schedule.commands import Run, Step, renumbered
 from tinycore.symbolic.sizes import evaluate
 from tinycore.tensor.jit_arguments import Arguments, map_leaves
 from tinycore.tensor.realize import make_writable, preserve, realize, scalar_value
+from tinycore.tensor.sharding.layouts import layout_of
 from tinycore.tensor.storage import Storage
-from tinycore.tensor.trace import Ran, ScalarSource, Trace, Transferred
+from tinycore.tensor.trace import Ran, RanOnGroup, ScalarSource, Trace, Transferred
 from tinycore.tensor.value import Value
 
 Place = int | Storage
@@ -48,7 +51,7 @@ class _Result:
 
 
 class _Segment(NamedTuple):
-    commands: CommandList
+    commands: CommandList | GroupCommands
     serials: list[int]
     scalars: list[ScalarSource]
 
@@ -82,6 +85,12 @@ def _segment(
     constants = {slots[serial]: fixed[serial] for serial in used if serial in fixed}
     commands = CommandList(events[0].device, steps, len(serials), temporaries, constants)
     return _Segment(commands, serials, scalars)
+
+
+def _group_segment(event: RanOnGroup, fixed: dict[int, Buffer]) -> _Segment:
+    constants = {i: fixed[serial] for i, serial in enumerate(event.buffers) if serial in fixed}
+    serials = [serial for serial in event.buffers if serial not in fixed]
+    return _Segment(dataclasses.replace(event.commands, fixed=constants), serials, [*event.scalars])
 
 
 def _layout(tensor: Storage | None) -> tuple[object, ...] | None:
@@ -120,6 +129,11 @@ class Capture:
                 self._captured += [(holder, buffer)] if holder is not None else []
             if serial in trace.overwritten and holder is not None:
                 written[id(holder)] = numbers.get(id(holder), holder)
+        self._shardings = [
+            (number, buffer.layout)
+            for serial, number in self._input_of.items()
+            if isinstance(buffer := trace.found[serial][0], ShardedBuffer)
+        ]
         self._written = list(written.values())
         self._captured_ids = {id(tensor) for tensor, _ in self._captured}
 
@@ -172,16 +186,18 @@ class Capture:
         users = Counter(
             serial for group in groups for serial in {x for event in group for x in event.buffers}
         )
-        moved = [
-            x for event in trace.events if isinstance(event, Transferred) for x in event.buffers
-        ]
+        moved = [x for event in trace.events if not isinstance(event, Ran) for x in event.buffers]
         shared = [serial for serial, count in users.items() if count > 1]
-        self._allocations = {x: trace.made[x] for x in outputs + moved + shared if x in trace.made}
+        self._allocations = {
+            x: trace.made[x][0] for x in outputs + moved + shared if x in trace.made
+        }
         given = {**self._allocations, **self._input_of}
         sizes = {serial: nbytes for serial, (_, nbytes) in trace.made.items()}
         self._segments = [
             group[0]
             if isinstance(group[0], Transferred)
+            else _group_segment(group[0], self._fixed)
+            if isinstance(group[0], RanOnGroup)
             else _segment([x for x in group if isinstance(x, Ran)], given, self._fixed, sizes)
             for group in groups
         ]
@@ -207,13 +223,16 @@ class Capture:
         stale = [pair for pair in self._captured if pair[0]._value.buffer is not pair[1]]
         if pending or stale:
             realize(pending + [tensor._root._value for tensor, _ in stale])
+        for number, sharding in self._shardings:
+            if layout_of(inputs[number]._value) != sharding:
+                return None
         return (
             None if any(tensor._value.buffer is not buffer for tensor, buffer in stale) else inputs
         )
 
     def replay(self, arguments: Arguments, inputs: list[Storage]) -> Any:
         rebound = dict(zip(self._bindings, arguments.bindings))
-        buffers = {serial: Buffer(*what) for serial, what in self._allocations.items()}
+        buffers = {serial: make() for serial, make in self._allocations.items()}
         for place in self._written:
             _next_version(inputs[place] if isinstance(place, int) else place)
         for serial, number in self._input_of.items():

@@ -16,10 +16,15 @@ from tinycore.ir.ops import Ops
 from tinycore.ir.shape import shape_of, sized, sizes_of
 from tinycore.ir.uop import UOp
 from tinycore.lru import LRU
+from tinycore.options import options
 from tinycore.runtime.command_list import CommandList
-from tinycore.runtime.selection import open_device
+from tinycore.runtime.group_commands import GroupCommands
+from tinycore.runtime.placement import Layout
+from tinycore.runtime.selection import DeviceName, open_device
 from tinycore.schedule.pipeline import Schedule, make_schedule
 from tinycore.symbolic.bounds import highest
+from tinycore.tensor.sharding.layouts import layout_of
+from tinycore.tensor.sharding.rounds import schedule_on_group
 from tinycore.tensor.trace import ScalarSource
 from tinycore.tensor.value import Value
 
@@ -126,10 +131,10 @@ class Plan(NamedTuple):
     sink: UOp
     variables: list[UOp]
     schedule: Schedule
-    """Its byproducts have the slots that follow the results', in order."""
+    """Its byproducts have the slots after the results', in order. Empty on several devices."""
     kept: list[int]
     """Which of the wanted intermediates the schedule gives."""
-    commands: CommandList
+    commands: CommandList | GroupCommands
 
 
 @dataclass
@@ -149,7 +154,8 @@ _families: LRU[tuple[object, ...], _Family] = LRU(512)
 
 
 def _make_plan(
-    device: str,
+    device: DeviceName,
+    layouts: Sequence[Layout],
     flat: FlatGraph,
     varying: Sequence[int],
     roots: Sequence[int],
@@ -158,6 +164,9 @@ def _make_plan(
     nodes, variables = _build(flat, varying)
     sink = UOp(Ops.SINK, src=tuple([nodes[number] for number in roots]), arg=destinations)
     slot_count = max(len(flat.inputs), max(destinations) + 1)
+    if isinstance(device, tuple):
+        group, kept = schedule_on_group(sink, device, layouts, slot_count, variables)
+        return Plan(sink, variables, Schedule([], {}, []), kept, group)
     target = open_device(device).compiler.target
     schedule = make_schedule(sink, target, slot_count, variables).keeping_byproducts(slot_count)
     kept = [i for i, slot in enumerate(schedule.byproducts) if slot is not None]
@@ -166,10 +175,11 @@ def _make_plan(
 
 
 def plan_for(
-    device: str, flat: FlatGraph, roots: Sequence[int], destinations: tuple[int, ...]
+    device: DeviceName, flat: FlatGraph, roots: Sequence[int], destinations: tuple[int, ...]
 ) -> tuple[Plan, list[ScalarSource]]:
     """The plan, and its scalars. `roots` are the entries of the results, then of wanted others."""
-    structure = (device, tuple(flat.entries), tuple(roots), destinations)
+    layouts = tuple(map(layout_of, flat.inputs)) if isinstance(device, tuple) else ()
+    structure = (device, layouts, tuple(flat.entries), tuple(roots), destinations, options().BEAM)
     family = _families.get(structure) or _families.put(structure, _Family(flat.literals))
     if (plan := family.plans.get(tuple(flat.literals))) is not None:
         return plan, [*flat.bindings]
@@ -180,6 +190,7 @@ def plan_for(
         family.varying = dict.fromkeys(sorted({*family.varying, *changed}))
     varying, key = family.varying, family.key(flat.literals)
     if (plan := family.plans.get(key)) is None:
-        plan = family.plans.put(key, _make_plan(device, flat, list(varying), roots, destinations))
+        plan = _make_plan(device, layouts, flat, list(varying), roots, destinations)
+        family.plans.put(key, plan)
         family.compiles += 1
     return plan, [*flat.bindings, *(_number(flat.literals[i]) for i in varying)]

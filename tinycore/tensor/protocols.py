@@ -107,7 +107,7 @@ class Protocols(Hashing):
             "shape": stored.shape,
             "dtype": self._dtype.name,
             # Loading a pickle must not write to the file that a tensor was read from.
-            "device": None if self._device.startswith("DISK") else self._device,
+            "device": None if str(self._device).startswith("DISK") else self._device,
             "bytes": stored.astype(stored.dtype.newbyteorder("<"), copy=False).tobytes(),
             "requires_grad": self._mark,
             "is_param": self.is_param,

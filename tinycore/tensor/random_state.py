@@ -14,7 +14,7 @@ import numpy as np
 
 from tinycore.ir.dtype import dtypes
 from tinycore.ir.shape import Shape, iota
-from tinycore.runtime.selection import canonical_name
+from tinycore.runtime.selection import DeviceName, canonical_name
 from tinycore.tensor.distributions import Draw
 from tinycore.tensor.indexing import Indexing
 from tinycore.tensor.trace import untraced
@@ -31,7 +31,9 @@ class _Keys:
         self.seed = int.from_bytes(os.urandom(8))
         self.by_device: dict[str, Indexing] = {}
 
-    def on(self, device: str, kind: type[Indexing]) -> Indexing:
+    def on(self, device: DeviceName, kind: type[Indexing]) -> Indexing:
+        """Several devices draw from the stream of the first."""
+        device = device[0] if isinstance(device, tuple) else device
         if device not in self.by_device:
             with untraced():  # made as part of a capture, it would start again in each replay
                 self.by_device[device] = kind(np.uint64(self.seed), device)
@@ -81,4 +83,4 @@ class RandomState(Indexing):
             key = _keys.on(device, cls)
             taken = key.clone()
             taken.realize(key._write(key.uop + _KEY_STEP))
-        return Draw(taken.uop, shape)
+        return Draw(taken.to(device).uop, shape)

@@ -9,12 +9,15 @@ from tinycore.ir.graph import substitute, toposort
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import shape_of
 from tinycore.ir.uop import UOp, const
-from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.buffer import Buffer, ShardedBuffer
+from tinycore.runtime.group_commands import GroupCommands
+from tinycore.runtime.placement import Layout
 from tinycore.schedule.commands import Move
 from tinycore.schedule.fusion import stored_as
-from tinycore.symbolic.sizes import capacity
+from tinycore.symbolic.sizes import capacity, max_shape
 from tinycore.tensor.plans import FlatGraph, plan_for
-from tinycore.tensor.trace import Ran, ScalarSource, Transferred, recorder, untraced
+from tinycore.tensor.sharding.layouts import layout_of
+from tinycore.tensor.trace import Ran, RanOnGroup, ScalarSource, Transferred, recorder, untraced
 from tinycore.tensor.value import Value
 
 
@@ -22,16 +25,20 @@ def scalar_value(source: ScalarSource) -> int | float:
     return source.src[1].arg if isinstance(source, UOp) else source
 
 
-def _new_buffer(value: Value) -> Buffer:
+def _new_buffer(value: Value, layout: Layout) -> Buffer:
+    if isinstance(value.device, tuple):
+        return ShardedBuffer(value.device, (*max_shape(value.shape), value.dtype.itemsize), layout)
     return Buffer(value.device, capacity(value.shape) * value.dtype.itemsize)
 
 
-def copy_of(source: Buffer, device: str) -> Buffer:
-    copy = Buffer(device, source.nbytes)
+def copy_of(source: Buffer, copy: Buffer | None = None) -> Buffer:
+    """Fill the new buffer `copy`, which by default is one like `source`."""
+    copy = copy or source.maker()
+    device = copy.device
     copy.copy_from(source)
     if (trace := recorder()) is not None and source.nbytes:
         trace.note_outputs([copy])
-        if device == source.device:
+        if device == source.device and not isinstance(device, tuple):
             trace.events.append(
                 Ran(device, [Move((0, 1), copy.nbytes)], [copy.serial, source.serial], {}, [])
             )
@@ -44,7 +51,7 @@ def preserve(old: weakref.ref[Value]) -> None:
     """Before a buffer is overwritten: if anything still refers to the version in it, copy that."""
     value = old()
     if value is not None and value.buffer is not None:
-        value.buffer = copy_of(value.buffer, value.device)
+        value.buffer = copy_of(value.buffer)
 
 
 def make_writable(value: Value) -> None:
@@ -53,7 +60,7 @@ def make_writable(value: Value) -> None:
         with untraced():
             realize([value])
             if value.buffer is not None and value.buffer.readonly:
-                value.buffer = copy_of(value.buffer, value.device)
+                value.buffer = copy_of(value.buffer)
 
 
 def _seen_through_reshapes(value: Value) -> Value:
@@ -127,20 +134,22 @@ class _Job:
         self.input_count = len(self.buffers)
         slots = {buffer: slot for slot, buffer in enumerate(self.buffers)}
         self.overwritten: dict[int, weakref.ref[Value]] = {}
-        destinations = []
+        destinations, made = [], list[Value]()
         for value in results:
             if value.home in slots and value.is_current:
                 destinations.append(slots[value.home])
                 self.overwritten[destinations[-1]] = weakref.ref(flat.inputs[destinations[-1]])
             else:
-                destinations.append(len(self.buffers))
-                self.buffers.append(_new_buffer(value))
+                destinations.append(self.input_count + len(made))
+                made.append(value)
         roots = [flat.number[value.node] for value in results + wanted]
         self.plan, self.scalars = plan_for(self.device, flat, roots, tuple(destinations))
         kept = [wanted[i] for i in self.plan.kept]
+        group = self.plan.commands if isinstance(self.plan.commands, GroupCommands) else None
+        for slot, value in enumerate(made + kept, self.input_count):
+            self.buffers.append(_new_buffer(value, group.layouts[slot] if group else None))
         self.outputs = dict(zip(results, (self.buffers[slot] for slot in destinations)))
-        for value in kept:
-            self.buffers.append(self.outputs.setdefault(value, _new_buffer(value)))
+        self.outputs.update(zip(kept, self.buffers[self.input_count + len(made) :]))
         self.inputs = [weakref.ref(value) for value in flat.inputs]
         if (trace := recorder()) is not None:
             trace.note_inputs(flat.inputs)
@@ -152,7 +161,10 @@ class _Job:
         if (trace := recorder()) is not None:
             steps, temporaries, _ = self.plan.schedule
             serials = [buffer.serial for buffer in self.buffers]
-            trace.events.append(Ran(self.device, steps, serials, temporaries, self.scalars))
+            if isinstance(self.plan.commands, GroupCommands):
+                trace.events.append(RanOnGroup(self.plan.commands, serials, self.scalars))
+            else:
+                trace.events.append(Ran(self.device, steps, serials, temporaries, self.scalars))
 
     def _settle(self) -> None:
         for value, buffer in self.outputs.items():
@@ -219,7 +231,8 @@ def _transfer(value: Value) -> list[Value]:
         return [source]
     if (trace := recorder()) is not None:
         trace.note_inputs([source])
-    value.settle(copy_of(source.buffer, value.device))
+    layout = layout_of(value) if isinstance(value.device, tuple) else None
+    value.settle(copy_of(source.buffer, _new_buffer(value, layout)))
     return []
 
 

@@ -12,6 +12,7 @@ from tinycore.ir.shape import Shape, shape_of, write
 from tinycore.ir.uop import UOp
 from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.selection import DeviceName
 from tinycore.tensor.checking import check
 from tinycore.tensor.realize import make_writable, realize
 from tinycore.tensor.trace import active_trace, recorder
@@ -89,7 +90,7 @@ class Storage:
             if other._device != self._device:
                 raise RuntimeError(
                     f"the tensors are on different devices, {self._device} and {other._device}; "
-                    "move one with .to(device)"
+                    "move one with .to(device) or .shard(devices)"
                 )
             tracked = tracked or other._value.tracked
         settings = options()
@@ -181,8 +182,8 @@ class Storage:
         return self._dtype
 
     @property
-    def device(self) -> str:
-        """The name of the device that computes and holds it."""
+    def device(self) -> DeviceName:
+        """The name of the device that computes and holds it; a tuple of names if it is sharded."""
         return self._device
 
     @property
@@ -240,7 +241,8 @@ class Storage:
                 "its elements are one in memory; write to a .clone() of it"
             )
         self.uop  # noqa: B018  # tells a capture how the tensor was reached
-        if steps or root._writable_buffer() is not None:
+        # A sharded tensor keeps its layout, which only its old contents have.
+        if steps or root._writable_buffer() is not None or isinstance(self._device, tuple):
             base = UOp(Ops.CONTIGUOUS, self._dtype, (root._value.node,))
             node = write(base, apply_steps(base, steps), node)
         root._change(node, others, keep_history)

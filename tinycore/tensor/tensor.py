@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tinycore.tensor.disk import Disk
+from tinycore.tensor.sharded import Sharded
 
 
-class Tensor(Disk):
+class Tensor(Sharded):
     """An array whose operations are recorded, and are compiled and run when a result is needed."""
 
     __slots__ = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,7 @@ from tinycore.ir.ops import Ops
 from tinycore.ir.shape import shape_of, spans_of
 from tinycore.ir.uop import UOp
 from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.group_commands import GroupCommands
 from tinycore.schedule.commands import Step
 from tinycore.symbolic.bounds import lowest
 from tinycore.symbolic.sizes import canonical
@@ -38,6 +39,14 @@ class Ran(NamedTuple):
     scalars: Sequence[ScalarSource]
 
 
+class RanOnGroup(NamedTuple):
+    """Work on several devices, with the sharded buffers of these serials."""
+
+    commands: GroupCommands
+    buffers: Sequence[int]
+    scalars: Sequence[ScalarSource]
+
+
 class Transferred(NamedTuple):
     """A copy between devices."""
 
@@ -51,9 +60,9 @@ class Trace:
     def __init__(self, recording: bool) -> None:
         self.recording = recording
         self.first_serial = next(serials)
-        self.events: list[Ran | Transferred] = []
-        self.made: dict[int, tuple[str, int]] = {}
-        """The device and bytes of each buffer that the call filled first, by serial."""
+        self.events: list[Ran | RanOnGroup | Transferred] = []
+        self.made: dict[int, tuple[Callable[[], Buffer], int]] = {}
+        """The maker and bytes of each buffer that the call filled first, by serial."""
         self.found: dict[int, tuple[Buffer, Storage | None]] = {}
         """The other buffers that it used, each with the tensor that had it."""
         self.overwritten: set[int] = set()
@@ -92,7 +101,7 @@ class Trace:
             if buffer.serial in self.found:
                 self.overwritten.add(buffer.serial)
             else:
-                self.made[buffer.serial] = buffer.device, buffer.nbytes
+                self.made[buffer.serial] = buffer.maker, buffer.nbytes
 
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -17,6 +17,7 @@ from tinycore.ir.ops import Ops
 from tinycore.ir.shape import Shape, shape_of
 from tinycore.ir.uop import UOp
 from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.selection import DeviceName
 
 if TYPE_CHECKING:
     from tinycore.tensor.storage import Storage
@@ -48,7 +49,7 @@ class Value:
         self,
         shape: Shape,
         dtype: DType,
-        device: str,
+        device: DeviceName,
         definition: UOp | None = None,
         buffer: Buffer | None = None,
     ) -> None:
@@ -72,7 +73,7 @@ class Value:
         """Computed along with this one, if it is still wanted: a gradient's loss."""
 
     @staticmethod
-    def of(definition: UOp, device: str) -> Value:
+    def of(definition: UOp, device: DeviceName) -> Value:
         return Value(shape_of(definition), definition.dtype, device, definition)
 
     @property

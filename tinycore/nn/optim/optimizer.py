@@ -103,7 +103,8 @@ class Optimizer:
         zeros = []
         for like in map(self._working, self.params):
             shape = like.shape if per_element else ()
-            zeros.append(state_tensor(Tensor.zeros(shape, dtype=like.dtype, device=like.device)))
+            start = Tensor.zeros(shape, dtype=like.dtype, device=like.device)
+            zeros.append(state_tensor(start.shard_like(like) if per_element else start))
         return zeros
 
     def _keep_masters(self, positions: Iterable[int]) -> None:

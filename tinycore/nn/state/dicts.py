@@ -78,7 +78,7 @@ def _fitted(name: str, source: object, target: Tensor, written: set[int]) -> Ten
         source = source.detach()  # keeps the present contents
     if source.shape != target.shape:
         source = source.reshape(target.shape)
-    return source.to(target.device)
+    return source.shard_like(target)
 
 
 def load_state_dict(
