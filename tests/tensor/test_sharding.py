@@ -184,6 +184,15 @@ def test_a_product_of_two_splits_moves_only_the_smaller_operand():
     close(product, a @ b)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.bool_])
+def test_a_lookup_in_a_split_table_moves_only_the_rows(device, dtype):
+    group, table = devices(3, device), (numbers(20, 4) * 2).round().astype(dtype)
+    table[9, 0] = -0.0
+    rows = sharded(table, group)[sharded([9, 19, 0], group, None)]
+    assert received(rows) == dict.fromkeys(group, 2 * table[:3].nbytes)
+    assert rows.numpy().tobytes() == table[[9, 19, 0]].tobytes()
+
+
 @pytest.mark.parametrize(("axis", "elements"), [(None, 36), (1, 12), (0, 0)])
 def test_resharding_moves_only_what_a_device_lacks(axis, elements):
     array = numbers(6, 9)

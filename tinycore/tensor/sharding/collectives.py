@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinycore.ir.dtype import DType
+from tinycore.ir.dtype import DType, dtype_named
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import Shape, expand, iota, pad, param, reshape, shape_of, shrink
 from tinycore.ir.uop import Size, UOp, alu, const
@@ -103,6 +103,12 @@ class Exchange:
             )
             for device in self.devices
         ]
+
+    def merge(self, terms: Parts) -> Parts:
+        """Each element is 0 in all terms but one. Their bits are merged, so a -0.0 lasts."""
+        dtype = terms[0].dtype
+        bits = dtype_named(f"uint{dtype.bits}") if dtype.kind == "f" else dtype
+        return [x.bitcast(dtype) for x in self.all_reduce([x.bitcast(bits) for x in terms], Ops.OR)]
 
     def _ring(self, terms: Parts, op: Ops) -> Parts:
         """Each chunk goes round once to be summed, and once more to be known everywhere."""

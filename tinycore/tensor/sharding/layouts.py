@@ -165,11 +165,20 @@ class Layouts(dict[UOp, Layout]):
         if node.op in ELEMENTWISE or not sources:
             return self._of_largest(sources)
         first = self[sources[0]]
+        if self.is_lookup_in_parts(node):
+            return None
         if node.op is Ops.GATHER:
             return _of_positions(node, first) or self._of_largest(sources[1:])
         if node.op is Ops.SCATTER:
             return first or _of_indexed(node, self._of_largest(sources[1:]))
         return first if node.op is Ops.AFTER else carried(node, first)
+
+    def is_lookup_in_parts(self, node: UOp) -> bool:
+        """A GATHER of a few rows of a split table: each device finds those that it has."""
+        if node.op is not Ops.GATHER or node.dtype is index or (split := self[node.src[0]]) is None:
+            return False
+        is_smaller = capacity(shape_of(node)) < capacity(shape_of(node.src[0]))
+        return is_smaller and _of_positions(node, split) is None
 
     def _of_largest(self, nodes: Sequence[UOp]) -> Layout:
         """Where splits disagree, the smaller operands move."""

@@ -61,6 +61,8 @@ def _on_device(node: UOp, layout: Layout, device: int, sources: Sequence[UOp], o
             return reduce(sources[0], *node.arg)
         case Ops.CONTIGUOUS:
             return stored(sources[0])
+        case Ops.GATHER if not capacity(shape_of(sources[0])):
+            return filled(0, node.dtype, shape)
         case Ops.GATHER:
             return node.with_src((sources[0], *_within_part(sources[1:], of, device)))
         case Ops.SCATTER:
@@ -122,6 +124,8 @@ class Partition:
             return [(node, arising)]
         if node.op in (Ops.REDUCE, Ops.WAIT):
             return [(source, self.layouts[source]) for source in node.src]
+        if self.layouts.is_lookup_in_parts(node):
+            return [(node.src[0], self.layouts[node.src[0]]), *((x, None) for x in node.src[1:])]
         found = needs(node, layout)
         return [(node, None)] if found is None else found
 
@@ -139,4 +143,6 @@ class Partition:
                 parts.append(filled(0, node.dtype, own))
         if node.op is Ops.REDUCE and isinstance(first, Split) and layout is None:
             return self.exchange.all_reduce(parts, node.arg[0])
+        if self.layouts.is_lookup_in_parts(node):
+            return self.exchange.merge(parts)
         return parts
