@@ -16,8 +16,8 @@ sys.modules["tinycore"] = tinygrad  # the switch of the import
 gpt2 = importlib.import_module("tinycore_models.gpt2")
 
 folder, prompt = Path(sys.argv[1]), sys.argv[2]
-config = gpt2.Config.parse(json.loads((folder / "config.json").read_bytes()))
+config = gpt2.Config.parse(gpt2.Settings(json.loads((folder / "config.json").read_bytes())))
 tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 weights = {name: x.to(None) for name, x in safe_load(folder / "model.safetensors").items()}
-logits = gpt2.GPT2(config, weights)(tokenizer.encode(prompt).ids, 0)
+logits = gpt2.GPT2(config, gpt2.Weights(weights))(tokenizer.encode(prompt).ids, 0)
 print(prompt + tokenizer.decode([int(logits.numpy().argmax())]), flush=True)

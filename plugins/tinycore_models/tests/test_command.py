@@ -8,48 +8,15 @@ from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import torch
-
-from tinycore.cli import main
+from checks import configure, failure, greedy, result
+from gguf_files import save_gguf
 
 COMMIT = "a" * 40
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def reference(make_model):
     return make_model()
-
-
-@pytest.fixture
-def run(reference, tmp_path, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        return main(["generate", "--model", str(tmp_path), *arguments]), *capsys.readouterr()
-
-    return run
-
-
-def result(run, *arguments):
-    status, out, err = run("--json", *arguments)
-    assert status == 0, err
-    return json.loads(out)
-
-
-def failure(run, *arguments):
-    status, out, err = run(*arguments)
-    assert (status, out, len(err.splitlines())) == (1, "", 1), err
-    assert "traceback" not in err
-    return err
-
-
-def greedy(reference, prompt, count):
-    found = reference.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
-    return found[0, len(prompt) :].tolist()
-
-
-def configure(folder, encoding="utf-8", **changes):
-    settings = json.loads((folder / "config.json").read_bytes()) | changes
-    (folder / "config.json").write_text(json.dumps(settings), encoding)
 
 
 def test_the_default_is_greedy_and_the_stream_is_the_prompt_and_the_text(run, reference, tokenizer):
@@ -154,7 +121,7 @@ def hub(tmp_path):
             is_known = self.path.startswith("/some/model/resolve/")
             data = path.read_bytes() if is_known and path.is_file() else b""
             self.send_response(200 if data else 404)
-            if not data:
+            if not data and server.names_errors:
                 self.send_header("X-Error-Code", "EntryNotFound" if is_known else "RepoNotFound")
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", f'"{sha1(data).hexdigest()}"')
@@ -188,13 +155,18 @@ def hub(tmp_path):
         )
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.run = [], run
+        server.requests, server.run, server.names_errors = [], run, True
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
 
 
-def test_a_model_is_downloaded_once_and_then_starts_offline(hub, make_model, tokenizer, tmp_path):
+@pytest.mark.parametrize("names_errors", [True, False], ids=["hub", "mirror"])
+def test_a_model_is_downloaded_once_and_then_starts_offline(
+    hub, make_model, tokenizer, tmp_path, names_errors
+):
+    hub.names_errors = names_errors
+    (tmp_path / "model.safetensors").unlink()
     expected = greedy(make_model(shard_size="40KB"), tokenizer.encode("abc").ids, 2)
     for is_first in (True, False):
         hub.requests.clear()
@@ -216,3 +188,11 @@ def test_an_unknown_model_is_one_line(hub):
     assert done.stderr.splitlines() == [
         "tinycore: no/model is neither a folder nor a public model on the Hugging Face Hub"
     ]
+
+
+def test_a_gguf_file_is_downloaded_by_name(hub, reference, tokenizer, tmp_path):
+    save_gguf(tmp_path / "small.gguf", reference, tokenizer)
+    done = hub.run("some/model:small.gguf")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout.splitlines()[0])["tokens"]
+    assert found == greedy(reference, tokenizer.encode("abc").ids, 2)

@@ -1,24 +1,14 @@
 """The model's logits and tokens, against those of `transformers`."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
+from checks import TOKENS, assert_same_logits
 
 from tinycore import Context, GlobalCounters
-from tinycore_models import gpt2
+from tinycore_models import decoder
 from tinycore_models.checkpoint import Checkpoint
 from tinycore_models.generation import generate
-
-TOKENS = np.random.default_rng(0).integers(0, 258, 24).tolist()
-
-
-def assert_same_logits(model, reference, ends):
-    """Feeds TOKENS in pieces that stop at each of `ends`."""
-    expected = reference(torch.tensor([TOKENS])).logits[0].numpy()
-    for start, end in zip([0, *ends], ends):
-        logits = model(TOKENS[start:end], start).numpy()
-        np.testing.assert_allclose(logits, expected[end - 1], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", ["PYTHON", "CPU"])
@@ -31,7 +21,7 @@ def test_prefill_and_decode_match_up_to_the_end_of_the_context(make_model, tmp_p
 
 
 def test_a_long_prompt_goes_in_chunks(make_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpt2, "CHUNK", 5)
+    monkeypatch.setattr(decoder, "CHUNK", 5)
     reference = make_model()
     assert_same_logits(Checkpoint(tmp_path).load_model(), reference, [21, 22, 24])
 

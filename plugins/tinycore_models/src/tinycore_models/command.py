@@ -6,9 +6,12 @@ import argparse
 import json
 import sys
 import time
+from pathlib import Path
+from typing import Any
 
 from tinycore import Device
 from tinycore_models.checkpoint import Checkpoint
+from tinycore_models.decoder import Decoder
 from tinycore_models.generation import TextStream, generate
 from tinycore_models.sampling import Sampler
 
@@ -22,17 +25,40 @@ def _sampler(arguments: argparse.Namespace) -> Sampler:
     return Sampler(temperature, 1 if top_p is None else top_p, arguments.seed)
 
 
+def _quantized(
+    checkpoint: Checkpoint, arguments: argparse.Namespace
+) -> tuple[Decoder, dict[str, Any]]:
+    """The model, and what the JSON object says of its perplexity."""
+    from tinycore_models import perplexity
+
+    text = Path(arguments.perplexity_text or perplexity.SAMPLE).expanduser()
+    tokens = perplexity.read_tokens(checkpoint, text)
+    model = checkpoint.load_model(arguments.quantize)
+    before, after = perplexity.change(checkpoint, model, arguments.quantize, tokens)
+    print(
+        f"{arguments.quantize}: perplexity {before:.2f} -> {after:.2f} ({after / before - 1:+.1%}) "
+        f"on {len(tokens)} tokens of {arguments.perplexity_text or 'sample text'}",
+        file=sys.stderr,
+    )
+    return model, {"perplexity": {"before": before, "after": after, "tokens": len(tokens)}}
+
+
 def generate_command(arguments: argparse.Namespace) -> int:
     if arguments.max_tokens < 1:
         raise ValueError(f"--max-tokens must be at least 1, not {arguments.max_tokens}")
+    if arguments.perplexity_text is not None and arguments.quantize is None:
+        raise ValueError("--perplexity-text needs --quantize")
     sampler = _sampler(arguments)
     device = Device.DEFAULT
     Device[device]  # a device that cannot be had should fail before a download
     checkpoint = Checkpoint(arguments.model)
-    prompt = checkpoint.encode(arguments.prompt)
-    model = checkpoint.load_model()
+    chat = None if arguments.raw else checkpoint.encode_chat(arguments.prompt)
+    prompt, echo = (chat, "") if chat else (checkpoint.encode(arguments.prompt), arguments.prompt)
+    model, quality = (
+        _quantized(checkpoint, arguments) if arguments.quantize else (checkpoint.load_model(), {})
+    )
 
-    stream = TextStream(checkpoint.tokenizer)
+    stream = TextStream(checkpoint.tokenizer, continues=bool(echo))
     tokens: list[int] = []
     text, seconds = "", []
     started = time.perf_counter()
@@ -40,7 +66,7 @@ def generate_command(arguments: argparse.Namespace) -> int:
         seconds.append(time.perf_counter() - started)
         piece = "" if token in checkpoint.end_tokens else stream.add(token)
         if not arguments.json:
-            print(piece if tokens else arguments.prompt + piece, end="", flush=True)
+            print(piece if tokens else echo + piece, end="", flush=True)
         tokens.append(token)
         text += piece
         started = time.perf_counter()
@@ -54,6 +80,7 @@ def generate_command(arguments: argparse.Namespace) -> int:
         "tokens": tokens,
         "prefill_tokens_per_s": prefill_rate,
         "decode_tokens_per_s": decode_rate,
+        **quality,
     }
     print(json.dumps(result) if arguments.json else rest, flush=True)
     if len(tokens) < arguments.max_tokens and tokens[-1] not in checkpoint.end_tokens:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -21,6 +22,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise ValueError(f"{path} does not hold a JSON object")
     return found
+
+
+def read_text(path: Path) -> str:
+    """A text in UTF-8, or in UTF-16 with a byte order mark, with any kind of line end."""
+    data = path.read_bytes()
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not valid text: {error}") from None
 
 
 def _cached_snapshot(name: str) -> Path | None:
@@ -43,8 +54,6 @@ class ModelFiles:
         self._is_local = bool(self.name) and path.is_dir()
         if self._is_local:
             self._folder: Path | None = path
-        elif path.is_file():
-            raise ValueError(f"{self.name} is a file; name the folder that holds the model")
         elif _HUB_NAME.fullmatch(self.name):
             self._folder = _cached_snapshot(self.name)
         else:
@@ -83,11 +92,32 @@ class ModelFiles:
                 f"{self.name} is neither a folder nor a public model on the Hugging Face Hub"
             ) from None
         except Exception as error:  # each release of the library has its own HTTP client
+            cause = error.__cause__ or error
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # a mirror may not say what it is that is missing
             raise OSError(
-                f"{self.name} is not a folder, and its {file} could not be downloaded: "
-                f"{error.__cause__ or error}"
+                f"{self.name} is not a folder, and its {file} could not be downloaded: {cause}"
             ) from error
         self._folder = path.parents[len(Path(file).parts) - 1]
+        return path
+
+    def find_optional(self, file: str) -> Path | None:
+        """A file that a model may lack. The cache remembers that, so the Hub is asked only once."""
+        if (path := self._present(file)) is not None or self._is_local:
+            return path
+        snapshot = self._folder or self.find("config.json").parent
+        absence = snapshot.parents[1] / ".no_exist" / snapshot.name / file
+        if absence.exists():
+            return None
+        try:
+            path = self._download(file)
+        except OSError:  # what is in the cache must still run offline
+            print(f"could not ask the Hub for {file}; going on without it", file=sys.stderr)
+            return None
+        if path is None:
+            with contextlib.suppress(OSError):
+                absence.parent.mkdir(parents=True, exist_ok=True)
+                absence.touch()
         return path
 
     def find(self, *choices: str) -> Path:
@@ -97,3 +127,16 @@ class ModelFiles:
                 if (path := source(file)) is not None:
                     return path
         raise FileNotFoundError(f"{self.name} has no {' or '.join(choices)}")
+
+
+def single_file(name: str) -> Path | None:
+    """The file that `name` is the path of, or names on the Hub as `OWNER/MODEL:FILE.gguf`."""
+    path = Path(os.path.expanduser(name))
+    if path.is_file():
+        return path
+    if path.is_dir() or path.suffix.lower() != ".gguf":
+        return None
+    repository, _, file = name.partition(":")
+    if file and "/" in repository and _HUB_NAME.fullmatch(repository):
+        return ModelFiles(repository).find(file)
+    raise FileNotFoundError(f"there is no file {name!r}")

@@ -24,11 +24,12 @@ def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentPars
         description="Continue a text with a language model. The speed is reported on stderr.",
     )
     add = parser.add_argument
-    add("prompt", help="the text to continue; it may be empty")
+    add("prompt", help="the text to continue, or the message to a chat model; it may be empty")
     add(
         "--model",
         default="openai-community/gpt2",
-        help="a folder, or a name on the Hugging Face Hub (default: %(default)s)",
+        help="a folder, a GGUF file, or NAME or NAME:FILE.gguf on the Hugging Face Hub "
+        "(default: %(default)s)",
     )
     add("--max-tokens", type=int, default=64, metavar="N", help="the most to add (default: 64)")
     add(
@@ -44,5 +45,16 @@ def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentPars
         help="sample among the likeliest tokens whose probabilities add up to P",
     )
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add(
+        "--quantize",
+        choices=("int8", "int4"),
+        help="round the weights, and report the change in perplexity",
+    )
+    add(
+        "--perplexity-text",
+        metavar="FILE",
+        help="the text to measure that change on (default: a short sample of English)",
+    )
     add("--json", action="store_true", help="print one JSON object when done")
     parser.set_defaults(run=_generate)
