@@ -1,4 +1,4 @@
-"""What a call costs besides its arithmetic: a replay of tiny kernels, and the first use of an op."""
+"""What a call costs besides its arithmetic: a replay of tiny kernels, and a new op."""
 
 import json
 import os

@@ -85,10 +85,11 @@ def main() -> None:
         model = ResNet(depth)
         for batch in (1, 8):
             seconds, work = compare(model, batch)
+            ours, theirs = seconds["ours"], seconds["theirs"]
             print(
-                f"ResNet-{depth}, batch {batch}   tinycore {seconds['ours'] * 1e3:7.1f} ms   PyTorch "
-                f"{seconds['theirs'] * 1e3:7.1f} ms   {seconds['theirs'] / seconds['ours']:.2f}x its "
-                f"speed   {roofline.seconds(*work) / seconds['ours']:.0%} of the roofline",
+                f"ResNet-{depth}, batch {batch}   tinycore {ours * 1e3:7.1f} ms   "
+                f"PyTorch {theirs * 1e3:7.1f} ms   {theirs / ours:.2f}x its speed   "
+                f"{roofline.seconds(*work) / ours:.0%} of the roofline",
                 flush=True,
             )
 

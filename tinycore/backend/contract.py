@@ -178,7 +178,7 @@ class MapsHostMemory(Protocol):
     """A device that can compute on the host's memory where it lies. Otherwise the core copies."""
 
     def map(self, memory: memoryview) -> Any:
-        """A handle that keeps `memory` alive. It may be read-only or unaligned, and is not freed."""
+        """A handle that keeps `memory` alive. It may be read-only or unaligned. Never freed."""
         ...
 
 

@@ -170,7 +170,7 @@ class LLVMRenderer(ABC):
     # Arithmetic.
 
     def _float_extreme(self, op: Ops, a: _Value, b: _Value, b_is_number: bool) -> _Value:
-        """Written so that the compare and select become one max or min, which gives `a` on a NaN."""
+        """The compare and select become one max or min instruction, which gives `a` on a NaN."""
         flags = dtypes.bool.vec(a.dtype.lanes)
         b_wins = self._op(flags, f"fcmp {'ogt' if op is Ops.MAX else 'olt'} {b}, {a.name}")
         best = self._select(b_wins, b, a)
@@ -255,7 +255,7 @@ class LLVMRenderer(ABC):
         return self.emit(f"getelementptr {element}, ptr {buffer.name}, {position}")
 
     def _guarded_pointer(self, node: UOp, position: _Value, mask: _Value, dtype: DType) -> str:
-        """Where a scalar mask is off, it points at zeros or at spare bytes, which saves a branch."""
+        """Where a scalar mask is off, it points at zeros or at spare bytes, to save a branch."""
         pointer = self._pointer(node, position)
         if _is_true(node.src[-1]):
             return pointer

@@ -30,7 +30,7 @@ class Accumulated(NamedTuple):
 def accumulate_in_memory(
     nest: LoopNest, total: UOp, fold_loops: Sequence[UOp], outputs: Sequence[UOp]
 ) -> Accumulated:
-    """Run `fold_loops`, some ranges of the FOLD `total`, outside `outputs`, some ranges of its END."""
+    """Run `fold_loops`, ranges of the FOLD `total`, outside `outputs`, ranges of its END."""
     closer = nest.closer(outputs[0])
     around = [loop for loop in closer.src[1:] if loop not in outputs]
     totals = scratch(total.dtype, extent(outputs), nest.number(), around)

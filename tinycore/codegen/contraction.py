@@ -155,7 +155,7 @@ def _round_up(size: Size, multiple: int) -> Size:
 
 
 def odd_lines(elements: int, dtype: DType) -> int:
-    """Rounded up to an odd number of cache lines, so that rows this far apart use all cache sets."""
+    """Rounded up to an odd number of cache lines, so rows this far apart use all cache sets."""
     line = 64 // dtype.itemsize
     return (-(-elements // line) | 1) * line
 

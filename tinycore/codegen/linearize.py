@@ -1,4 +1,4 @@
-"""Takes a lowered graph; leaves nested lists of instructions, each in the outermost loop it can be."""
+"""Takes a lowered graph; leaves nested lists of instructions, each as far out as it can be."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _place(root: UOp, open_ranges: frozenset[UOp], done: set[UOp]) -> tuple[UOp 
 
 
 def linearize(graph: UOp, name: str, buffer_count: int, variables: tuple[UOp, ...]) -> LinearKernel:
-    body, launched = graph, []
+    body, launched = graph, list[UOp]()
     while body.op is Ops.END and kind_of(body.src[1]) in LAUNCH_KINDS:
         body, launched = body.src[0], [*launched, body.src[1]]
     grid = tuple([loop for loop in launched if kind_of(loop) is RangeKind.GLOBAL])

@@ -61,6 +61,11 @@ class LoopNest:
         loop = self.current(loop)
         return next(x for x in toposort(self.graph) if x.op in CLOSERS and loop in x.src[1:])
 
+    def bounds_another(self, loop: UOp) -> bool:
+        """Whether the size of some range depends on `loop`."""
+        ranges = (node for node in toposort(self.graph) if node.op is Ops.RANGE)
+        return any(loop in ranges_of(other.src[0]) for other in ranges)
+
     def replace(self, old: UOp, new: UOp) -> None:
         self.graph = simplify(substitute(self.graph, {old: new}))
 
@@ -91,6 +96,8 @@ class LoopNest:
             return loop, loop
         if kind_of(loop) is not RangeKind.LOOP:
             raise ValueError(f"only a plain loop can be split, not a {kind_of(loop)} range")
+        if kind in LANE_KINDS and factor > 1 and self.bounds_another(loop):
+            raise ValueError(f"{loop} cannot be lanes: the size of another range depends on it")
         size = size_of(loop)
         whole = kind not in LANE_KINDS and highest(size) <= factor
         outer = self.new_range(1 if whole else ceil_div(size, factor))

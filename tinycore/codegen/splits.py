@@ -1,4 +1,4 @@
-"""One kernel as two, with a workspace between them. A compiler may ask for this before scheduling."""
+"""One kernel as two, with a workspace between them. A compiler may ask for this."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tinycore.symbolic.sizes import ceil_div, clamp, minimum
 
 
 class Split(NamedTuple):
-    """If `first` reads only buffers that stay as they are, it runs only when one of them changes."""
+    """If `first` reads only buffers that are constants, it runs only when one of them changes."""
 
     first: Kernel
     """Takes the workspace, which it fills, and then the kernel's buffers."""

@@ -51,7 +51,7 @@ def _value_in_tail(value: UOp, known: dict[UOp, UOp]) -> UOp | None:
 
 def _loops_to_trim(graph: UOp, first: UOp, condition: dict[UOp, UOp]) -> list[UOp] | None:
     tails: dict[UOp, UOp] = {}  # what each trimmed scratch buffer would hold past the limit
-    loops, handled = [], set()
+    loops, handled = [], set[UOp]()
     nodes = toposort(graph)
     for closer in (node for node in nodes if node.op in (Ops.END, Ops.FOLD) and len(node.src) == 2):
         body, loop = closer.src

@@ -45,7 +45,7 @@ class _Vectorizer:
         return total
 
     def comparison(self, x: UOp, limit: int, lane: UOp) -> UOp | None:
-        """`i + lane < n` is `lane < n - i`: one scalar subtraction, and small numbers in the lanes."""
+        """`i + lane < n` is `lane < n - i`: a scalar subtraction, and constant lanes."""
         lanes, (terms, constant) = lane.src[0].arg, affine(x)
         if list(terms.values()) == [-1] and constant == 0 and lane not in terms:
             return const(-limit, index.vec(lanes)) < self.new[next(iter(terms))]  # cannot overflow

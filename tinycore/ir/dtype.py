@@ -56,12 +56,14 @@ class DType:
 
     @property
     def min(self) -> Scalar:
+        """The least value, which is minus infinity for a type that has it."""
         if self.format is not None:
             return -self.max
         return False if self.kind == "b" else -(1 << self.bits - 1) * (self.kind == "i")
 
     @property
     def max(self) -> Scalar:
+        """The greatest value, which is infinity for a type that has it."""
         if self.format is not None:
             return math.inf if self.format.specials == "ieee" else self.format.largest
         return True if self.kind == "b" else (1 << self.bits - (self.kind == "i")) - 1

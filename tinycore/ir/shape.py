@@ -120,7 +120,7 @@ def spans_of(node: UOp) -> list[tuple[Size, Size]]:
 
 
 def window(x: UOp, axis: int, length: Size, step: int, tap: int = NO_TAP, dilation: int = 0) -> UOp:
-    """Position `i` of `axis` reads position `i * step + j * dilation`, `j` being that on axis `tap`.
+    """Position `i` of `axis` reads `i * step + j * dilation`, `j` being that on axis `tap`.
 
     With no tap this is a strided slice. After an expand that adds the tap axis, it gives the
     sliding windows of a convolution.

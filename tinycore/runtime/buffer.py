@@ -50,7 +50,7 @@ class Buffer:
 
     @staticmethod
     def holding(device: DeviceName, memory: memoryview, constant: bool = False) -> Buffer:
-        """A buffer with the bytes of `memory`. If those never change, it may be mapped, not copied."""
+        """A buffer with the bytes of `memory`, which may be mapped if they are `constant`."""
         if isinstance(device, tuple):
             replicas = ShardedBuffer(device, (memory.nbytes,), None)
             replicas.fill(memory)

@@ -18,6 +18,7 @@ from tinycore.ir.loops import buffer_of
 from tinycore.ir.numbers import Array, convert, decode, encode, storage_type
 from tinycore.ir.ops import Ops
 from tinycore.ir.uop import TRUE
+from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
 from tinycore.runtime.selection import open_device
 from tinycore.schedule.kernel import Kernel
@@ -92,6 +93,11 @@ class _Bench:
             times.append(time.perf_counter() - started)
         return min(times), decode(result.view(storage_type(self.dtype)), self.dtype)
 
+    def beats(self, challenger: Program, holder: Program) -> bool:
+        """Timed in turns, since the machine may have been busier when one was first measured."""
+        rounds = [(self.run(challenger)[0], self.run(holder)[0]) for _ in range(3)]
+        return min(pair[0] for pair in rounds) < _GAIN * min(pair[1] for pair in rounds)
+
 
 def _agrees(result: Array, expected: Array, dtype: DType) -> bool:
     if dtype.format is None:
@@ -120,9 +126,9 @@ def beam_search(
         offered = nest.offered.items()
         return [
             choices | {name: x}
-            for name, options in offered
+            for name, answers in offered
             if name not in choices
-            for x in options[1:]
+            for x in answers[1:]
         ]
 
     if not neighbours({}) or (layouts := _layouts(kernel)) is None:
@@ -146,5 +152,10 @@ def beam_search(
                 )
             _show_progress(kernel.name, done, len(candidates), start / best.seconds)
         beam = sorted((x for x in trials if x.seconds < math.inf), key=lambda x: x.seconds)[:width]
-        if not beam or beam[0].seconds > _GAIN * best.seconds:
+        if not beam or not bench.beats(beam[0].program, best.program):
+            if options().DEBUG >= 1:
+                print(
+                    f"searched {kernel.name}: {start / best.seconds:.2f}x with {best.choices}",
+                    file=sys.stderr,
+                )
             return best.program

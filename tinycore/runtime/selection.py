@@ -115,10 +115,12 @@ class _Devices:
 
     @property
     def DEFAULT(self) -> str:
+        """The name of the device that new tensors go to."""
         return canonical_name()
 
     @property
     def default(self) -> contract.Device:
+        """That device, opened."""
         return self[self.DEFAULT]
 
     def canonicalize(self, device: str | None) -> str:

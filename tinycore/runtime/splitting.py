@@ -1,4 +1,4 @@
-"""Applies the splits that a compiler asks for, and sets apart the work on buffers that never change."""
+"""Applies the splits that a compiler asks for, and sets apart the work on constants."""
 
 from __future__ import annotations
 

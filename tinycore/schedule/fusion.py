@@ -1,4 +1,4 @@
-"""Decides which tensor nodes get a buffer. All others are computed inside the kernels that use them.
+"""Decides which tensor nodes get a buffer. The others are computed where they are used.
 
 A walk from the leaves up estimates what each node would cost to recompute. A walk from the results
 down collects how each node is used, and cuts where recomputing would cost more than a buffer.

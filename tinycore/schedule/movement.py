@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -48,10 +49,10 @@ def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
 
 
 def only_splits_or_merges(node: UOp) -> bool:
-    """Whether splitting ranges can free a reshape's indexes of division, as for (4, 6) to (8, 3)."""
+    """Whether splitting ranges can rid a reshape of division, as for (4, 6) to (8, 3)."""
     old, new = max_shape(shape_of(node.src[0])), max_shape(shape_of(node))
     cuts = sorted({math.prod(shape[axis:]) for shape in (old, new) for axis in range(len(shape))})
-    return all(small and large % small == 0 for small, large in zip(cuts, cuts[1:]))
+    return all(small and large % small == 0 for small, large in itertools.pairwise(cuts))
 
 
 def _through_reshape(position: Position, old: Shape, new: Shape) -> list[UOp]:

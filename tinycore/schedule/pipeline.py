@@ -25,7 +25,7 @@ class Schedule(NamedTuple):
     """For each further source of the SINK, the temporary that holds it at the end, if any does."""
 
     def keeping_byproducts(self, first_slot: int) -> Schedule:
-        """With the byproducts as the caller's slots, from `first_slot` on, and the rest after them."""
+        """With the byproducts as the caller's slots, from `first_slot` on, before the rest."""
         kept = [slot for slot in self.byproducts if slot is not None]
         new = {
             slot: first_slot + i for i, slot in enumerate(dict.fromkeys([*kept, *self.temporaries]))

@@ -55,7 +55,7 @@ def _split_one(graph: UOp, numbers: Iterator[int]) -> UOp | None:
 
 
 def merge_one(graph: UOp, numbers: Iterator[int], only: UOp | None = None) -> UOp | None:
-    """The graph with two ranges merged, of any closer or of `only` this one; None if none can be."""
+    """The graph with two ranges merged, of any closer or of `only` this one, or None."""
     nodes = toposort(graph if only is None else only)
     users: defaultdict[UOp, list[UOp]] = defaultdict(list)
     for node in nodes:

@@ -1,1 +1,1 @@
-"""Tensor, one file a topic, and what turns its lazy graphs into work: realize, gradients, the JIT."""
+"""Tensor, one file a topic, and what works on its lazy graphs: realize, gradients, the JIT."""

@@ -1,4 +1,4 @@
-"""Kernels written by hand, which are then scheduled, compiled, cached and replayed like any other."""
+"""Kernels written by hand. They are scheduled, compiled, cached and replayed like any other."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ class KernelTensor:
         return flatten(at, self.shape), inside(at, self.shape)
 
     def __getitem__(self, position: Size | Sequence[Size]) -> UOp:
+        """The element at `position`, which has an index for each axis."""
         return load(self._buffer, *self._locate(position))
 
     def fold(self, how: str, value: UOp, *ranges: UOp) -> UOp:

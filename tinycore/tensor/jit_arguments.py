@@ -85,7 +85,7 @@ class Arguments:
 
     def _with_offsets_as_variables(self, tensor: Storage) -> tuple[ViewStep, ...]:
         """So that `data[i : i + 32]` replays for every `i`."""
-        node, steps = tensor._root._value.node, []
+        node, steps = tensor._root._value.node, list[ViewStep]()
         for step in tensor._steps_from_root:
             source, node = node, apply_steps(node, [step])
             if step.op is Ops.SHRINK:
@@ -106,7 +106,8 @@ class Arguments:
         return tuple(steps)
 
     def _tensor_key(self, tensor: Storage) -> Hashable:
-        base, view = tensor._root, ()
+        base = tensor._root
+        view: tuple[Hashable, ...] = ()
         number = self._base_numbers.setdefault(id(base), len(self.bases))
         if number == len(self.bases):
             self.bases.append(base)
@@ -123,7 +124,7 @@ class Arguments:
         return number, shape, base._dtype, base._device, base._requires_grad, view
 
     def _key(self, x: Any) -> Hashable:
-        kind = type(x)
+        kind: Any = type(x)
         if isinstance(x, Storage):
             return self._tensor_key(x)
         if kind in _PLAIN:
@@ -138,7 +139,7 @@ class Arguments:
         if isinstance(x, np.ndarray | np.generic):
             if x.nbytes > _SMALL_ARRAY_BYTES:
                 raise JitError(
-                    f"a NumPy array of shape {x.shape} was passed to a jitted function; pass a Tensor"
+                    f"a NumPy array of shape {x.shape} went to a jitted function; pass a Tensor"
                 )
             return kind, x.dtype, x.shape, x.tobytes()
         if isinstance(x, float):

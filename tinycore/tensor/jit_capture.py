@@ -59,7 +59,7 @@ class _Segment(NamedTuple):
 def _segment(
     events: Sequence[Ran], given: dict[int, Any], fixed: dict[int, Buffer], sizes: dict[int, int]
 ) -> _Segment:
-    """Join runs on one device. What is neither `given` at each replay nor `fixed` is a temporary."""
+    """Join runs on one device. What is neither `given` nor `fixed` is a temporary."""
     used = list(dict.fromkeys(serial for event in events for serial in event.buffers))
     serials = [serial for serial in used if serial in given]
     slots = {serial: slot for slot, serial in enumerate(dict.fromkeys(serials + used))}
@@ -239,8 +239,8 @@ class Capture:
             buffers[serial] = inputs[number]._value.buffer  # type: ignore[assignment]
         for segment in self._segments:
             if isinstance(segment, Transferred):
-                destination, source = (buffers.get(x) or self._fixed[x] for x in segment.buffers)
-                destination.copy_from(source)
+                destination, origin = (buffers.get(x) or self._fixed[x] for x in segment.buffers)
+                destination.copy_from(origin)
                 continue
             scalars = [
                 scalar_value(rebound.get(x, x) if isinstance(x, UOp) else x)

@@ -37,7 +37,7 @@ _double = struct.Struct("d")
 
 
 class FlatGraph:
-    """A graph of Values as a list of entries, with its buffers, variables and literals set apart."""
+    """A graph of Values as a list of entries, with buffers, variables and literals set apart."""
 
     def __init__(self, nodes: Sequence[UOp]) -> None:
         """`nodes` come sources first, and go no deeper than the Values that have a buffer."""
@@ -47,6 +47,7 @@ class FlatGraph:
         self.literals: list[int | bytes] = []  # a float is kept as its bytes, for NaN and -0.0
         self.number: dict[UOp, int] = {}
         number, known = self.number, dict[Entry, int]()
+        entry: Entry
         for node in nodes:
             op, arg = node.op, node.arg
             if op is Ops.DETACH or (op is Ops.VALUE and arg.buffer is None):
@@ -92,7 +93,7 @@ def _number(literal: int | bytes) -> int | float:
 
 
 def _build(flat: FlatGraph, varying: Sequence[int]) -> tuple[list[UOp], list[UOp]]:
-    """The node of each entry, and the variables: first the bound ones, then the varying literals."""
+    """The node of each entry, and the variables: the bound ones, then the varying literals."""
     nodes: list[UOp] = []
     bound: list[UOp] = []
     lifted: list[UOp] = []

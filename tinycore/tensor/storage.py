@@ -59,7 +59,8 @@ class Storage:
     _is_argument: bool  # a view through which a jitted function got its base
     _grad: Self | None
     _requires_grad: bool | None
-    is_param: bool  # whether an optimizer that is given it trains it
+    is_param: bool
+    """Whether an optimizer that is given this tensor trains it."""
 
     # Making tensors.
 
@@ -193,9 +194,10 @@ class Storage:
 
     def realize(self, *others: Storage, do_update_stats: bool = True) -> Self:
         """Compute this tensor and `others` now, together. For a view, that is its base."""
-        for tensor in (self, *others):
+        tensors: list[Storage] = [self, *others]
+        for tensor in tensors:
             tensor.uop  # noqa: B018  # tells a capture how the tensor was reached
-        realize([tensor._root._value for tensor in (self, *others)])
+        realize([tensor._root._value for tensor in tensors])
         return self
 
     # Writing.

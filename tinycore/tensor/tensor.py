@@ -1,4 +1,4 @@
-"""Tensor. Its methods are in one class a topic, each built on the one before, from `storage.py` up."""
+"""Tensor. Its methods are in one class a topic, each built on the last, from `storage.py` up."""
 
 from __future__ import annotations
 

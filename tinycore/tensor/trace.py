@@ -71,7 +71,7 @@ class Trace:
         self.born: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
         self.changed: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
         self.watched: dict[int, bool] = {}
-        """By the id of each argument's base: whether it was also reached other than as an argument."""
+        """By the id of each argument's base: whether it was also reached in another way."""
         self.grads_read: dict[int, tuple[Storage, Storage | None]] = {}
         self.grads_set: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 

@@ -56,7 +56,7 @@ class Value:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.serial = next(serials)
         self.definition = definition
-        """How to compute it from other Values. Dropped once it is realized, unless it is history."""
+        """How to compute it from other Values. Dropped once realized, unless it is history."""
         self.buffer = buffer
         self.home: Buffer | None = None
         """For a pending write: the buffer of an earlier version, which it will overwrite."""

@@ -10,6 +10,8 @@ import math
 from tinycore.backend import LinearKernel, LLVMRenderer, Ops, UOp, llvm_type, scratch_layout
 
 ENTRY = "kernel"
+_PARAMETERS = "ptr %arguments, i64 %item, ptr %scratch"
+_ATTRIBUTES = 'nounwind "no-builtins" "probe-stack"="inline-asm" "prefer-vector-width"="512"'
 
 
 class CPURenderer(LLVMRenderer):
@@ -41,6 +43,6 @@ class CPURenderer(LLVMRenderer):
     def function(self, body: str) -> str:
         return (
             f"; {self.kernel.name}\n"
-            f"define {self._calling_convention} void @{ENTRY}(ptr %arguments, i64 %item, ptr %scratch)"
-            f' nounwind "no-builtins" "probe-stack"="inline-asm" "prefer-vector-width"="512" {{\n{body}\n}}'
+            f"define {self._calling_convention} void @{ENTRY}({_PARAMETERS}) {_ATTRIBUTES} "
+            f"{{\n{body}\n}}"
         )

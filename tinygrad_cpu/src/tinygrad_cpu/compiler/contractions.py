@@ -154,7 +154,8 @@ def _choices(found: Contraction, target: Target) -> list[tuple[Contraction, Tile
 
 
 def best_cycles(found: Contraction, target: Target) -> float:
-    return _cycles(*_choices(found, target)[0], target) * extent(found.batch)
+    side, tile = _choices(found, target)[0]
+    return _cycles(side, tile, target) * extent(found.batch)
 
 
 def schedule_contraction(nest: LoopNest, found: Contraction, target: Target, threads: int) -> None:

@@ -48,6 +48,9 @@ class Profile:
         self.outputs = [loop for loop in self.loops if kind_of(loop) is RangeKind.LOOP]
         self.folds = [node for node in self.nodes if node.op is Ops.FOLD]
         self.accesses = [node for node in self.nodes if node.op in (Ops.LOAD, Ops.STORE)]
+        loops = [*self.outputs, *(loop for total in self.folds for loop in total.src[1:])]
+        bounding = {x for loop in loops for x in ranges_of(loop) if x is not loop}
+        self.can_be_lanes = [loop for loop in loops if loop not in bounding]
         self._trips = {node: trips(node) for node in self.nodes}
 
     @cached_property
@@ -83,7 +86,7 @@ class Profile:
             return None
         if len(self.outputs) < len(self.loops):
             return None
-        across = (x for x in self.outputs if stride_of(access.src[1], x) == 1)
+        across = (x for x in self.can_be_lanes if stride_of(access.src[1], x) == 1)
         return next((x for x in across if extent([x]) >= 4 <= extent([axis])), None)
 
     @property
@@ -116,7 +119,7 @@ class Profile:
 
     def best_axis(self) -> UOp | None:
         """The innermost of equals wins; None if scalar code is best."""
-        candidates = [*self.outputs, *(loop for total in self.folds for loop in total.src[1:])]
+        candidates = list(self.can_be_lanes)
         if any(node.op is Ops.RUNNING for node in self.nodes):
             # Scanning many rows in step makes as many streams, which evict each other's lines.
             stores = [node.src[1] for node in self.accesses if node.op is Ops.STORE]

@@ -84,13 +84,17 @@ def _shared_output(profile: Profile, total: UOp) -> UOp | None:
         if x.op is Ops.LOAD and not ranges_of(x).isdisjoint(total.src[1:])
     ]
     for loop in reversed(profile.outputs):
-        if loop in ranges_of(total) and any(loop not in ranges_of(x) for x in loads):
+        if (
+            loop in profile.can_be_lanes
+            and loop in ranges_of(total)
+            and any(loop not in ranges_of(x) for x in loads)
+        ):
             return loop
     return None
 
 
 def _along_fold(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None:
-    """Dot products and row reductions. Several rows at once share the loads of the other operand."""
+    """Dot products and row reductions. Several rows at once share the other operand."""
     total = next(fold for fold in profile.folds if axis in fold.src[1:])
     outputs, light = list(profile.outputs), profile.body_cycles <= _LIGHT_BODY
     shared = _shared_output(profile, total) if light else None
@@ -163,7 +167,12 @@ def _write_out_taps(nest: LoopNest, profile: Profile, axis: UOp) -> None:
     for x in profile.nodes:
         if x.op is Ops.CMPLT and axis in ranges_of(x) and profile.body_cycles <= _LIGHT_BODY:
             for loop in profile.outputs:
-                if loop is not axis and loop in ranges_of(x) and size_of(loop) in (2, 3):
+                if (
+                    loop is not axis
+                    and loop in ranges_of(x)
+                    and loop in profile.can_be_lanes
+                    and size_of(loop) in (2, 3)
+                ):
                     nest.upcast(loop, extent([loop]))
                     return
 

@@ -97,7 +97,8 @@ done:
 }}
 
 ; Run the command list from %first to %last, building each command's arguments in %arguments.
-define {convention} void @submit(ptr %state, ptr %first, ptr %last, ptr %table, ptr %arguments) nounwind {{
+define {convention} void @submit(
+    ptr %state, ptr %first, ptr %last, ptr %table, ptr %arguments) nounwind {{
 entry:
   %active.at = {field(ACTIVE)}
   store atomic i64 1, ptr %active.at monotonic, align 8
