@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -263,3 +264,24 @@ def test_memory_is_flat_over_replays_and_bounded_over_keys():
         used.append(GlobalCounters.mem_used)
     assert used[0] == used[1] == used[2]
     assert len(f._captures) < 200
+
+
+def test_state_that_is_rebound_rather_than_assigned_is_an_error():
+    state = {"h": Tensor([0.0])}
+
+    @TinyJit
+    def step(x):
+        state["h"] = state["h"] + x
+
+    step(Tensor([1.0]))
+    with pytest.raises(JitError, match=r"self\.state\.assign"):
+        step(Tensor([1.0]))
+    assert state["h"].item() == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda x: SimpleNamespace(v=x), lambda x: iter([x])])
+def test_a_result_that_cannot_be_rebuilt_is_an_error(wrap):
+    f = TinyJit(lambda x: wrap(x + 1))
+    f(Tensor([1.0]))
+    with pytest.raises(JitError, match="tuple, list, dict or dataclass"):
+        f(Tensor([1.0]))

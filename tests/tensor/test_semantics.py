@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tinycore import Device, GlobalCounters, Tensor
+from tinycore import Context, Device, GlobalCounters, Tensor
 from tinycore.ir.uop import live_node_count
 from tinycore.runtime import programs
 
@@ -161,3 +161,28 @@ def test_a_long_lazy_chain_needs_no_recursion():
     for _ in range(5000):
         x = x + 1
     assert x.tolist() == [5000, 5001]
+
+
+def test_backward_on_a_result_that_kept_no_history_says_so():
+    x = Tensor([1.0, 2.0])
+    loss = (x * x).sum()
+    loss.item()
+    with pytest.raises(RuntimeError, match="requires_grad"):
+        loss.backward()
+
+
+def test_numpy_functions_and_types_are_accepted():
+    x = Tensor([1.0, 2.0]).cast(np.float16)
+    assert np.mean(x) == 1.5
+    assert_array_equal(np.concatenate([x, x]), np.array([1, 2, 1, 2], np.float16), strict=True)
+
+
+def test_older_spellings_work_or_say_what_to_write():
+    from tinycore.tensor import Tensor as Imported
+
+    assert Imported is Tensor
+    with Context():
+        Device.DEFAULT = "null"
+        assert Tensor([1]).device == "NULL"
+    with pytest.raises(AttributeError, match=r"with Tensor\.no_grad"):
+        Tensor.no_grad = True

@@ -184,6 +184,10 @@ class LLVMRenderer(ABC):
         x = operands[0]
         column = {"f": 0, "i": 1}.get(x.dtype.kind, 2)
         op = _BOOL_FORMS.get(op, op) if x.dtype.kind == "b" else op
+        if op is Ops.DIV and dtype.lanes > 1:
+            # LLVM 22 takes lanes of 0 / 0 for zeros, and drops a later select that would zero them.
+            quotient = self._op(dtype, f"fdiv {x}, {operands[1].name}")
+            return self._call(dtype, f"arithmetic.fence.{_suffix(dtype)}", quotient)
         if op in _INSTRUCTIONS:
             return self._op(dtype, f"{_INSTRUCTIONS[op][column]} {x}, {operands[1].name}")
         if op is Ops.NEG:

@@ -13,7 +13,7 @@ from typing import Any
 from tinycore.backend import contract
 from tinycore.backend.contract import DeviceError
 from tinycore.backend.device_spec import DeviceSpec
-from tinycore.options import options
+from tinycore.options import options, set_options
 from tinycore.runtime import plugins
 
 DeviceName = Any
@@ -117,6 +117,10 @@ class _Devices:
     def DEFAULT(self) -> str:
         """The name of the device that new tensors go to."""
         return canonical_name()
+
+    @DEFAULT.setter
+    def DEFAULT(self, device: str) -> None:
+        set_options(DEV=canonical_name(device))
 
     @property
     def default(self) -> contract.Device:

@@ -85,6 +85,11 @@ class _Modes(type):
     def training(cls, mode: bool) -> None:
         set_options(TRAINING=bool(mode))
 
+    def __setattr__(cls, name: str, value: object) -> None:
+        if name == "no_grad":
+            raise AttributeError("no_grad is not a flag; write `with Tensor.no_grad():`")
+        super().__setattr__(name, value)
+
 
 class Autograd(Protocols, metaclass=_Modes):
     __slots__ = ()
@@ -154,6 +159,11 @@ class Autograd(Protocols, metaclass=_Modes):
         If it depends on no such tensor, every float tensor in its lazy graph gets one.
         """
         seed, root = self._seed(gradient), self.uop.arg
+        if self._root._value.definition is None and not root.tracked:
+            raise RuntimeError(
+                "this tensor was computed already and kept no history, because nothing that it "
+                "depends on has requires_grad; set that on the inputs, or call backward first"
+            )
         history = History([root])
         leaves = [value for value in history.values if value.is_leaf]
         wanted = leaves or [value for value in history.values if _has_its_own_grad(value)]

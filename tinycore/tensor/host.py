@@ -27,6 +27,8 @@ _MOST_AXES = 64  # of a NumPy array
 
 
 def to_dtype(dtype: DTypeLike) -> DType:
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        dtype = np.dtype(dtype).name
     found = dtype_named(dtype.lower()) if isinstance(dtype, str) else dtype
     if not isinstance(found, DType) or found not in dtypes.all:
         raise TypeError(f"{dtype!r} is not a tensor dtype; use one such as dtypes.float32")

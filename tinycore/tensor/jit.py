@@ -81,7 +81,8 @@ class TinyJit(Generic[T]):
     Results are new tensors with no history. Any other Python state is frozen at the capture.
     """
 
-    def __init__(self, fxn: Callable[..., T]) -> None:
+    def __init__(self, fxn: Callable[..., T], prune: bool = False) -> None:
+        """`prune` changes nothing: kernels whose results nothing reads are always dropped."""
         if not callable(fxn):
             raise TypeError(f"TinyJit wraps a function, not a {type(fxn).__name__}")
         functools.update_wrapper(self, fxn, updated=())

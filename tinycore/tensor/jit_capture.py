@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tinycore.ir.dtype import DType
@@ -22,7 +22,7 @@ from tinycore.tensor.jit_arguments import Arguments, map_leaves
 from tinycore.tensor.realize import make_writable, preserve, realize, scalar_value
 from tinycore.tensor.sharding.layouts import layout_of
 from tinycore.tensor.storage import Storage
-from tinycore.tensor.trace import Ran, RanOnGroup, ScalarSource, Trace, Transferred
+from tinycore.tensor.trace import JitError, Ran, RanOnGroup, ScalarSource, Trace, Transferred
 from tinycore.tensor.value import Value
 
 Place = int | Storage
@@ -121,7 +121,14 @@ class Capture:
         self._fixed: dict[int, Buffer] = {}
         self._captured: list[tuple[Storage, Buffer]] = []
         written: dict[int, Place] = {}
-        for serial, (buffer, holder) in trace.found.items():
+        for serial, (buffer, reference) in trace.found.items():
+            holder = None if reference is None else reference()
+            if reference is not None and holder is None:
+                raise JitError(
+                    "a jitted function read a tensor from outside and then dropped it, as in "
+                    "`self.state = self.state + x`; replays would read the old one for ever. Write "
+                    "`self.state.assign(...)`, or pass the state in and return it"
+                )
             if id(holder) in numbers:
                 self._input_of[serial] = numbers[id(holder)]
             else:
@@ -150,6 +157,12 @@ class Capture:
         results: dict[int, _Result] = {}
 
         def stand_in(x: Any) -> Any:
+            inside = () if isinstance(x, Storage) else getattr(x, "__dict__", {}).values()
+            if isinstance(x, Iterator) or any(id(item) in trace.born for item in inside):
+                raise JitError(
+                    f"a jitted function returned a {type(x).__name__}, which a replay cannot make "
+                    "anew; return tensors in a tuple, list, dict or dataclass"
+                )
             if isinstance(x, Storage) and id(x) not in results:
                 results[id(x)] = _Result(x)
                 output(x)

@@ -17,6 +17,7 @@ from tinycore.symbolic.sizes import evaluate
 from tinycore.tensor.arguments import ShapeError
 from tinycore.tensor.hashing import Hashing
 from tinycore.tensor.host import value_from_buffer
+from tinycore.tensor.jit_arguments import map_leaves
 from tinycore.tensor.trace import active_trace
 
 _PICKLE_VERSION = 1
@@ -32,6 +33,13 @@ class Protocols(Hashing):
         if copy is False:
             raise ValueError("a tensor cannot be read as an array without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """`np.mean(tensor)` and the like work on a copy, and give NumPy's result."""
+        args, kwargs = map_leaves(
+            (args, kwargs), lambda x: x.numpy() if isinstance(x, Protocols) else x
+        )
+        return function(*args, **kwargs)
 
     def data(self) -> memoryview:
         """A read-only copy of the elements. bfloat16 and fp8 come as the integers of their bits."""

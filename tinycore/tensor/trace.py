@@ -63,7 +63,7 @@ class Trace:
         self.events: list[Ran | RanOnGroup | Transferred] = []
         self.made: dict[int, tuple[Callable[[], Buffer], int]] = {}
         """The maker and bytes of each buffer that the call filled first, by serial."""
-        self.found: dict[int, tuple[Buffer, Storage | None]] = {}
+        self.found: dict[int, tuple[Buffer, weakref.ref[Storage] | None]] = {}
         """The other buffers that it used, each with the tensor that had it."""
         self.overwritten: set[int] = set()
         self.requirements: dict[UOp, None] = {}
@@ -89,12 +89,12 @@ class Trace:
                         self.requirements[margin] = None
 
     @staticmethod
-    def _holder(value: Value) -> Storage | None:
+    def _holder(value: Value) -> weakref.ref[Storage] | None:
         tensor = value.tensor
         if tensor is None or tensor._node is None:
-            return None
+            return value.owner if tensor is None else None
         current = tensor._node.arg
-        return tensor if value.buffer in (current.buffer, current.home) else None
+        return value.owner if value.buffer in (current.buffer, current.home) else None
 
     def note_outputs(self, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:

@@ -21,7 +21,8 @@ def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Each of `tensors` once."""
     if isinstance(tensors, Tensor):
         return [tensors]
-    found = list({id(tensor): tensor for tensor in tensors}.values())
+    given = tensors if isinstance(tensors, Iterable) else [tensors]
+    found = list({id(tensor): tensor for tensor in given}.values())
     for tensor in found:
         if not isinstance(tensor, Tensor):
             raise TypeError(

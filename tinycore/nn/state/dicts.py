@@ -95,6 +95,11 @@ def load_state_dict(
     under one of its names. `consume` removes what was used from `state_dict`. `verbose` names, on
     stderr, the tensors that a load without `strict` left as they were.
     """
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"a state dict maps names to tensors, and this is a {type(state_dict).__name__}; "
+            "read a file with safe_load or torch_load first"
+        )
     targets = get_state_dict(model)
     used = [name for name in targets if name in state_dict]
     written = {id(target._root) for target in targets.values()}
