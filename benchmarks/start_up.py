@@ -22,7 +22,7 @@ from report import check, is_installed, report
 MODEL = "openai-community/gpt2"
 PROMPT = "The capital of France is"
 NEW_TOKENS, ROUNDS = 32, 3
-GENERATE = [sys.executable, "-m", "tinycore", "generate", "--model", MODEL, PROMPT]
+GENERATE = [sys.executable, "-m", "tinycore", "generate", "--model", MODEL]
 TINYGRAD = [sys.executable, str(Path(__file__).parent / "peers" / "tinygrad_gpt2.py")]
 
 
@@ -51,7 +51,10 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> Finished:
 
 def start_up(folder: Path) -> None:
     """Cold means no compiled kernels. Both find the weights and the bytecode in the OS's cache."""
-    commands = {"tinycore": [*GENERATE, "--max-tokens=1"], "tinygrad": [*TINYGRAD, folder, PROMPT]}
+    commands = {
+        "tinycore": [*GENERATE, "--max-tokens=1", PROMPT],
+        "tinygrad": [*TINYGRAD, folder, PROMPT],
+    }
     seconds: dict[tuple[str, str], list[float]] = {}
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as cache:
@@ -74,17 +77,18 @@ def peak_memory(folder: Path) -> None:
         x["data_offsets"] for k, x in header.items() if k[:2] != "__" and ".attn.bias" not in k
     ]
     weights = sum(end - start for start, end in spans)
-    with tempfile.TemporaryDirectory() as cache:
-        settings = {"DEV": "CPU", "TINYCORE_CACHE": cache}
-        peak = run([*GENERATE, f"--max-tokens={NEW_TOKENS}"], settings).peak_bytes
-    goal = "(goal: at most 1.50)"
-    report("peak memory, cold", peak / 1e6, "its weights", weights / 1e6, "MB", goal)
+    cases = [("cold", PROMPT, "(goal: at most 1.50)"), ("cold, full context", " a" * 992, "")]
+    for name, prompt, goal in cases:
+        with tempfile.TemporaryDirectory() as cache:
+            settings = {"DEV": "CPU", "TINYCORE_CACHE": cache}
+            peak = run([*GENERATE, f"--max-tokens={NEW_TOKENS}", prompt], settings).peak_bytes
+        report(f"peak memory, {name}", peak / 1e6, "its weights", weights / 1e6, "MB", goal)
 
 
 def main() -> None:
     from tinycore_models.hub import ModelFiles
 
-    run([*GENERATE, "--max-tokens=1"], {})  # downloads the model if need be
+    run([*GENERATE, "--max-tokens=1", PROMPT], {})  # downloads the model if need be
     folder = ModelFiles(MODEL).find("model.safetensors").parent
     peak_memory(folder)
     if is_installed("tinygrad"):

@@ -135,7 +135,7 @@ def hub(tmp_path):
         def log_message(self, *arguments):
             pass
 
-    def run(name):
+    def run(name, **settings):
         program = (
             "import sys; from tinycore.cli import main; status = main(); "
             "print('huggingface_hub.file_download' in sys.modules); sys.exit(status)"
@@ -145,6 +145,7 @@ def hub(tmp_path):
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            **settings,
         }
         arguments = ["generate", "--json", "--max-tokens", "2", "--model", name, "abc"]
         return subprocess.run(
@@ -196,3 +197,11 @@ def test_a_gguf_file_is_downloaded_by_name(hub, reference, tokenizer, tmp_path):
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[0])["tokens"]
     assert found == greedy(reference, tokenizer.encode("abc").ids, 2)
+
+
+def test_a_cached_model_runs_when_the_hub_cannot_say_what_else_it_has(hub, tmp_path):
+    assert hub.run("some/model").returncode == 0
+    shutil.rmtree(tmp_path / "home/hub/models--some--model/.no_exist")
+    done = hub.run("some/model", HF_HUB_OFFLINE="1")
+    assert done.returncode == 0, done.stderr
+    assert "could not ask the Hub for chat_template.jinja" in done.stderr

@@ -10,7 +10,7 @@ from tinycore_models.decoder import Decoder
 from tinycore_models.sampling import Sampler
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_RESERVED = 256  # new tokens that get room at once; a larger limit is seldom reached
+_RESERVED = 1024  # new tokens that get room at once; a larger limit is seldom reached
 
 
 def generate(
