@@ -73,7 +73,7 @@ runs nothing.
 |---|---|---|
 | `DEVICE` | A plugin's back end, or the core's `PYTHON`, `NULL` or `DISK` | `CPU` |
 | `INDEX` | Which of its devices, from 0 | `CPU:1` |
-| `IFACE` | How it is reached. `NULL` or `PYTHON` stands in for it, with its compiler. | `NULL+CPU` |
+| `IFACE` | How it is reached. `NULL` or `PYTHON` stands in, with its compiler. | `NULL+CPU` |
 | `RENDERER`, `ARCH` | What to compile with and for; see the plugin's README | `NULL+CPU::avx2` |
 
 A name that has only a device and an index takes its other parts from a `DEV` of the same device.
