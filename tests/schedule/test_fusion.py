@@ -99,3 +99,23 @@ def test_the_gradients_of_a_contraction_are_contractions(monkeypatch, function, 
     Tensor.realize(*y.gradient(x, w, gradient=data(*y.shape)))
     found = [find_contraction(kernel.graph) for kernel in loaded]
     assert sum(bool(x and x.rows and x.columns) for x in found) == count
+
+
+def test_an_adam_step_passes_over_each_parameter_once():
+    weight = data(40, 50)
+    optimizer = nn.optim.AdamW([weight])
+    for _ in range(2):
+        weight.grad = data(40, 50).realize()
+        GlobalCounters.reset()
+        optimizer.step()
+    # It reads the gradient, and reads and writes the weight and two moments.
+    assert GlobalCounters.global_mem < 7.1 * weight.nbytes()
+    assert GlobalCounters.kernel_count == 2  # the other counts the step
+
+
+def test_an_intermediate_is_stored_in_the_order_that_its_reader_wants(monkeypatch):
+    loaded, load = [], command_list.load_kernel
+    monkeypatch.setattr(command_list, "load_kernel", lambda *x: loaded.append(x[0]) or load(*x))
+    heads = data(3, 10, 7) @ data(3, 7, 5)
+    (heads.transpose(0, 1).reshape(10, 15) @ data(15, 300)).realize()
+    assert [kernel.name for kernel in loaded] == ["reduce_10_3_5_7", "reduce_10_300_15"]

@@ -31,6 +31,7 @@ from tinycore.runtime.splitting import split_steps
 from tinycore.schedule.commands import Move, Run, Step, renumbered
 from tinycore.schedule.kernel import Kernel
 from tinycore.schedule.memory import drop_dead_steps, plan_memory
+from tinycore.schedule.updates import merge_updates
 from tinycore.symbolic.affine import combine
 from tinycore.symbolic.simplify import simplify
 from tinycore.symbolic.sizes import evaluate
@@ -66,6 +67,7 @@ class CommandList:
         }
         if sum(fixed[slot].nbytes for slot in constants) > MAX_PACKED_BYTES:
             constants.clear()
+        steps = merge_updates(steps)
         split = split_steps(device, steps, temporaries, constants)
         self._packed_from = [fixed[slot] for slot in sorted(split.sources)]
         self._packed_at: list[int] | None = None

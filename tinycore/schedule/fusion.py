@@ -70,6 +70,11 @@ def _size(node: UOp) -> int:
     return capacity(shape_of(node))
 
 
+def _reorders_rows(node: UOp) -> bool:
+    """A reduce stores its result in this order at no cost, so its readers find theirs contiguous."""
+    return node.op is Ops.PERMUTE and node.arg[-1] == len(node.arg) - 1
+
+
 def _is_cheap(node: UOp, cost: _Cost) -> bool:
     if cost.follows_reduce:
         return False
@@ -129,13 +134,19 @@ class _Chooser:
         self.has_reduce: set[UOp] = set()
 
     def needs_buffer(self, node: UOp, uses: list[_Use]) -> bool:
-        if node.op in MOVEMENT or not operands(node) or node.dtype is index:
+        if (
+            (node.op in MOVEMENT and not _reorders_rows(node))
+            or not operands(node)
+            or node.dtype is index
+        ):
             return False
         cost, first = self.costs[node], uses[0]
         if cost.follows_reduce:
             if len(uses) > 1 or first.in_reduce or first.irregular:
                 return True
             return node.op is Ops.REDUCE and first.kernel in self.has_reduce
+        if node.op in MOVEMENT:
+            return False
         if self.kernel_nodes[first.kernel] > _MAX_KERNEL_NODES and not _is_cheap(node, cost):
             return True
         if len(uses) <= 2 and sum(use.evaluations for use in uses) <= 1.5 * _size(node):

@@ -14,7 +14,7 @@ from tinycore.symbolic.sizes import canonical, minimum, product
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """It writes its first buffer and reads the others. Scalars follow the buffers as arguments."""
+    """It writes its first buffer, or several if `updates.py` made it. Scalars follow the buffers."""
 
     graph: UOp
     buffer_count: int

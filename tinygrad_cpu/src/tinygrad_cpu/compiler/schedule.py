@@ -42,11 +42,19 @@ def _schedule_rows(nest: LoopNest, target: Target) -> None:
     row_bytes = sum(buffer.arg[1] * buffer.dtype.itemsize for buffer in buffers)
     found = find_contraction(nest.graph)
     nests = [find_contraction(root) for root in stages.values()] + [found]
-    # Rows share an operand if the other one does not depend on them.
-    tiled = bool(rows) and any(
-        x is not None and (rows[-1] in ranges_of(x.left)) != (rows[-1] in ranges_of(x.right))
-        for x in nests
-    )
+    # Rows share an operand if just one of the two depends on them. Those rows go innermost.
+    shared = [
+        row
+        for row in rows
+        if any(
+            x is not None and (row in ranges_of(x.left)) != (row in ranges_of(x.right))
+            for x in nests
+        )
+    ]
+    if tiled := bool(shared):
+        longest_row = max(shared, key=lambda row: extent([row]))
+        rows = [*(row for row in rows if row is not longest_row), longest_row]
+        nest.reorder(rows)
     if tiled:
         fewest, most = _ROWS_OF_A_CONTRACTION
         count = min(max(target.cache_bytes[1] // row_bytes // fewest, 1) * fewest, most)
