@@ -21,11 +21,12 @@ class Roofline(NamedTuple):
 
 
 def measure_roofline() -> Roofline:
-    """The best of several runs, by PyTorch or tinycore, of a large matmul and of a 512 MB sum."""
+    """The best of several runs, by PyTorch or tinycore, of a large matmul and of reading 512 MB."""
     square, long = torch.ones(1536, 1536), torch.ones(1 << 27)
     our_square, our_long = Tensor(square.numpy()), Tensor.ones(1 << 27).realize()
     products = [lambda: square @ square, TinyJit(lambda: our_square @ our_square)]
-    sums = [long.sum, TinyJit(our_long.sum)]
+    rows = our_long.reshape(-1, 1 << 10)
+    sums = [long.sum, TinyJit(our_long.sum), TinyJit(lambda: rows @ rows[0])]
     product, total = (
         min(min(timeit.repeat(f, number=1, repeat=8)) for f in group) for group in (products, sums)
     )

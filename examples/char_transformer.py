@@ -128,4 +128,5 @@ if __name__ == "__main__":
         sys.exit(f"error: {arguments.text} is not UTF-8 text")
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
-    print(sample(model, text, arguments.sample))
+    encoding = sys.stdout.encoding
+    print(sample(model, text, arguments.sample).encode(encoding, "replace").decode(encoding))

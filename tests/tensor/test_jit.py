@@ -285,3 +285,28 @@ def test_a_result_that_cannot_be_rebuilt_is_an_error(wrap):
     f(Tensor([1.0]))
     with pytest.raises(JitError, match="tuple, list, dict or dataclass"):
         f(Tensor([1.0]))
+
+
+def test_backward_through_a_jitted_function_is_an_error():
+    weight = Tensor([2.0], requires_grad=True)
+    f = TinyJit(lambda x: x * weight)
+    for _ in range(4):
+        with pytest.raises(RuntimeError, match="inside that function"):
+            f(Tensor([1.0])).sum().backward()
+
+
+def test_a_tensor_swapped_in_an_argument_object_is_seen():
+    holder, f = SimpleNamespace(), TinyJit(lambda holder: holder.v + 1)
+    for i in range(4):
+        holder.v = Tensor([i])
+        assert f(holder).item() == i + 1
+
+
+def test_a_weight_frozen_after_the_capture_gets_no_gradient():
+    a, b = (Tensor([2.0], requires_grad=True) for _ in range(2))
+    f = TinyJit(lambda: (a * b).sum().backward())
+    for step in range(6):
+        a.grad = b.grad = None
+        a.requires_grad = step < 4
+        f()
+        assert (a.grad is None, b.grad.item()) == (step >= 4, 2)

@@ -45,7 +45,7 @@ from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.graph import toposort
 from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of
 from tinycore.ir.ops import TRANSCENDENTAL, Ops, RangeKind
-from tinycore.ir.target import REQUIRED_OPS, Target, Tile
+from tinycore.ir.target import REQUIRED_OPS, Dot, Target, Tile
 from tinycore.ir.uop import UOp
 from tinycore.options import options
 from tinycore.schedule.kernel import Kernel
@@ -63,6 +63,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "DeviceSpec",
+    "Dot",
     "Kernel",
     "LLVMRenderer",
     "LLVM_OPS",

@@ -112,6 +112,14 @@ class LLVMRenderer(ABC):
     def function(self, body: str) -> str:
         """The definition of the kernel's function, around its `body`."""
 
+    def float_dot(self, a: str, b: str, total: str, lanes: int) -> str:
+        """Emit a DOT into `lanes` floats. Only a target that lists such a `Dot` needs this."""
+        raise NotImplementedError(f"{type(self).__name__} has no dot product of floats")
+
+    def declare(self, declaration: str) -> None:
+        """Add a line, once, outside the function."""
+        self._declarations[declaration] = None
+
     def emit(self, instruction: str) -> str:
         """Add an instruction, and return the name of its result."""
         name = f"%v{next(self._numbers)}"
@@ -251,6 +259,19 @@ class LLVMRenderer(ABC):
             x = self._arithmetic(op, x.dtype, x, lane)
         return x
 
+    def _dot(self, a: _Value, b: _Value, total: _Value) -> _Value:
+        dtype, lanes = total.dtype, a.dtype.lanes
+        if dtype.kind == "f":
+            return _Value(dtype, self.float_dot(a.name, b.name, total.name, dtype.lanes))
+        wide = dtype.vec(lanes)
+        products = self._arithmetic(Ops.MUL, wide, self._cast(a, wide), self._cast(b, wide))
+        if lanes > 2 * dtype.lanes:
+            name = f"vector.partial.reduce.add.{_suffix(dtype)}.{_suffix(wide)}"
+            return self._call(dtype, name, total, products)
+        # x86 matches this form, and no other, to its multiply-and-add of pairs.
+        even, odd = (self._shuffle(products, products, tuple(range(at, lanes, 2))) for at in (0, 1))
+        return self._arithmetic(Ops.ADD, dtype, total, self._arithmetic(Ops.ADD, dtype, even, odd))
+
     # Memory.
 
     def _pointer(self, node: UOp, position: _Value) -> str:
@@ -347,6 +368,8 @@ class LLVMRenderer(ABC):
                 return self._arithmetic(Ops.ADD, dtype, self._broadcast(x, dtype.lanes), steps)
             case Ops.SHUFFLE:
                 return self._shuffle(x, operands[1], node.arg)
+            case Ops.DOT:
+                return self._dot(*operands)
             case Ops.HORIZONTAL:
                 return self._horizontal(node.arg, x)
             case Ops.MAX | Ops.MIN if dtype.kind == "f" and node.src[1].op is Ops.CONST:

@@ -117,15 +117,16 @@ class Blocks:
 
 
 class Packing(Enum):
-    """How the left operand is read. A panel packs fastest along the axis contiguous in memory."""
+    """How an operand is read. A panel packs fastest along the axis that is contiguous in memory."""
 
     NONE = auto()  # where it lies, for each tile again
-    ALONG_DEPTH = auto()
-    ALONG_ROWS = auto()
+    PREPACKED = auto()  # the same, where it is known to be padded to whole tiles
+    ALONG_DEPTH = auto()  # only the left operand
+    ALONG_SIDE = auto()  # the rows of the left operand, or the columns of the right
 
 
 class Blocking(NamedTuple):
-    """How to stage a contraction. The right operand is packed along the columns."""
+    """How to stage a contraction."""
 
     tile: Tile
     rows: int
@@ -135,8 +136,8 @@ class Blocking(NamedTuple):
     left: Packing = Packing.ALONG_DEPTH
     rows_outside: bool = False
     """Whether tiles go row by row, reusing a strip of the left operand, or column by column."""
-    right_is_packed: bool = False
-    """Whether `pack_right` has laid it out for this tile already."""
+    right: Packing = Packing.ALONG_SIDE
+    """PREPACKED is for what `pack_right` has laid out for this tile."""
 
 
 class Staged(NamedTuple):
@@ -146,8 +147,6 @@ class Staged(NamedTuple):
     """Independent of each other, outermost first."""
     nests: tuple[tuple[UOp, ...], ...]
     """The ranges of each packing nest and of the epilogue, which are elementwise."""
-    depth: UOp
-    """The loop inside the register tile."""
 
 
 def _round_up(size: Size, multiple: int) -> Size:
@@ -202,8 +201,16 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     i, j = tile_row * tile.rows + row, tile_column * tile.columns + lane
 
     panels = []
-    if blocking.right_is_packed:
+    if blocking.right in (Packing.NONE, Packing.PREPACKED):
         right = substitute(found.right, columns.at(j) | depth.at(k))
+        if blocking.right is Packing.NONE:
+            loads = (
+                node for node in own_nodes(right) if node.op is Ops.LOAD and lane in ranges_of(node)
+            )
+            right = substitute(
+                right, {x: load(*x.src[:2], x.src[2] & (j < columns.length)) for x in loads}
+            )
+            nest.peel(tile_column)
     else:
         panels.append(_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False))
         right = panels[-1].element(j, k)
@@ -233,4 +240,4 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     last = (*row_loops, *column_loops)
     epilogue = end(substitute(found.nest.src[0], result | row_meaning | column_meaning), *last)
     nest.replace(found.nest, simplify(end(epilogue, *block_loops)))
-    return Staged(block_loops, (*(panel.loops for panel in panels), last), k)
+    return Staged(block_loops, (*(panel.loops for panel in panels), last))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from tinycore.codegen.carries import make_carries
 from tinycore.codegen.decompose import decompose
+from tinycore.codegen.dots import use_dots
 from tinycore.codegen.indexes import choose_index_widths
 from tinycore.codegen.linearize import LinearKernel, linearize
 from tinycore.codegen.nest import LoopNest
@@ -38,5 +39,6 @@ def lower(
     graph = _checked(make_carries(graph), Level.KERNEL, "carries")
     graph = _checked(unroll(graph), Level.KERNEL, "unroll")
     graph = _checked(choose_index_widths(vectorize(graph), target), Level.PROGRAM, "vectors")
+    graph = _checked(use_dots(graph, target), Level.PROGRAM, "dots")
     graph = _checked(decompose(graph, target), Level.PROGRAM, "decompose")
     return linearize(graph, kernel.name, kernel.buffer_count, kernel.variables)

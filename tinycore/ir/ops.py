@@ -62,6 +62,7 @@ class Ops(IntEnum):
     RAMP = auto()  # first; step: first, first + step, ...
     BROADCAST = auto()  # scalar
     SHUFFLE = auto()  # a, b; the lanes to take from the two side by side
+    DOT = auto()  # a, b, total; what a and b hold. Adds neighbouring products into each lane.
     HORIZONTAL = auto()  # vector; op
 
     # Elementwise.

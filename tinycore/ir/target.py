@@ -21,6 +21,17 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Dot:
+    """An instruction that adds `group` neighbouring products of `factors` into each lane."""
+
+    factors: tuple[DType, ...]
+    total: DType
+    group: int
+    products: int
+    """The renderer is given a multiple of this many at a time."""
+
+
+@dataclass(frozen=True)
 class Target:
     """A frozen description of a machine. All of it is part of the compile cache's key."""
 
@@ -48,6 +59,7 @@ class Target:
     row_bytes: int = 0
     """The longest row that fused kernels may pass on in scratch memory. 0 turns row fusion off."""
     tiles: tuple[Tile, ...] = ()
+    dots: tuple[Dot, ...] = ()
     features: tuple[str, ...] = ()
     """Anything else that changes the code, in the compiler's own words."""
 

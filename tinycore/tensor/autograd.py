@@ -166,6 +166,11 @@ class Autograd(Protocols, metaclass=_Modes):
             )
         history = History([root])
         leaves = [value for value in history.values if value.is_leaf]
+        if not leaves and any(value.lost_history for value in history.values):
+            raise RuntimeError(
+                "this tensor comes from the result of a jitted function, which has no history; "
+                "call backward inside that function"
+            )
         wanted = leaves or [value for value in history.values if _has_its_own_grad(value)]
         targets = dict.fromkeys(filter(_takes_gradient, wanted))
         found, totals = history.gradients({root: seed}, targets), []

@@ -29,6 +29,7 @@ class _Returned:
 
     def __init__(self, tensor: Storage) -> None:
         self.kind, self.value = type(tensor), tensor.uop.arg
+        self.tracked = self.value.tracked
         self.tensor: Storage | None = None
 
     def own_tensor(self, trace: Trace) -> Storage:
@@ -43,6 +44,7 @@ class _Returned:
             )
             if shared or outside or value.serial < trace.first_serial:
                 value = Value.of(UOp(Ops.DETACH, value.dtype, (value.node,)), value.device)
+            value.lost_history = self.tracked
             self.tensor = self.kind._holding(value)
         return self.tensor
 

@@ -148,11 +148,11 @@ class Arguments:
             return kind, self._key((x.start, x.stop, x.step))
         if isinstance(x, set | bytearray):
             return kind, frozenset(x) if isinstance(x, set) else bytes(x)
-        return (
-            (kind, x)
-            if kind.__hash__ is not None and kind.__eq__ is not object.__eq__
-            else _Identity(x)
-        )
+        if kind.__hash__ is not None and kind.__eq__ is not object.__eq__:
+            return kind, x
+        # Its tensors are captured, so one that was swapped for another needs a capture of its own.
+        held = [item for item in getattr(x, "__dict__", {}).values() if isinstance(item, Storage)]
+        return _Identity(x), *map(_Identity, held)
 
     def as_views(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor as a view that is marked as an argument.

@@ -48,6 +48,7 @@ class _Result:
 
     def __init__(self, tensor: Storage) -> None:
         self.fresh, self.kind = Fresh.like(tensor), type(tensor)
+        self.lost_history = tensor._value.lost_history
 
 
 class _Segment(NamedTuple):
@@ -142,6 +143,7 @@ class Capture:
             if isinstance(buffer := trace.found[serial][0], ShardedBuffer)
         ]
         self._written = list(written.values())
+        self._marks = [tensor._requires_grad for tensor, _ in self._captured]
         self._captured_ids = {id(tensor) for tensor, _ in self._captured}
 
         outputs: list[Fresh] = []
@@ -228,6 +230,8 @@ class Capture:
         ids = set(map(id, inputs))
         if len(ids) != self._distinct_inputs or not ids.isdisjoint(self._captured_ids):
             return None
+        if self._marks != [tensor._requires_grad for tensor, _ in self._captured]:
+            return None
         if self._requirements:
             values = {old: new.src[1].arg for old, new in zip(self._bindings, arguments.bindings)}
             if any(evaluate(size, values) < 0 for size in self._requirements):
@@ -286,6 +290,7 @@ class Capture:
             if isinstance(x, _Result):
                 if x not in made:
                     made[x] = x.kind._holding(value_of(x.fresh))
+                    made[x]._value.lost_history = x.lost_history
                 return made[x]
             return rebind(x)
 

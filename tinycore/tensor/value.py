@@ -39,6 +39,7 @@ class Value:
         "home",
         "is_leaf",
         "is_view",
+        "lost_history",
         "owner",
         "serial",
         "shape",
@@ -67,6 +68,8 @@ class Value:
         """Its tensor was marked `requires_grad`."""
         self.tracked = False
         """It is a leaf or depends on one, so its definition is history."""
+        self.lost_history = False
+        """It is the result of a jitted function, and was tracked inside that."""
         self.backward: Callable[..., Any] | None = None
         """A custom gradient, in place of its definition's."""
         self.companion: Callable[[], Value | None] | None = None

@@ -13,6 +13,7 @@ import numpy as np
 from tinycore.backend.contract import DeviceError
 from tinycore.backend.scratch import scratch_layout
 from tinycore.codegen.linearize import LinearKernel, Loop
+from tinycore.ir.dtype import dtype_named
 from tinycore.ir.loops import buffer_of
 from tinycore.ir.numbers import Array, decode, encode, numpy_type, storage_type
 from tinycore.ir.ops import ELEMENTWISE, Ops
@@ -82,6 +83,16 @@ class _Batch:
                 *(_widened(self.values[src], src.dtype.lanes) for src in node.src)
             )
             return np.concatenate(both, axis=1)[:, node.arg]
+        if op is Ops.DOT:
+            a, b = (
+                decode(_widened(self.values[src], src.dtype.lanes), dtype_named(node.arg)).astype(
+                    held
+                )
+                for src in node.src[:2]
+            )
+            with np.errstate(all="ignore"):
+                products = (a * b).reshape(max(len(a), len(b)), dtype.lanes, -1)
+                return self.values[node.src[2]] + products.sum(2, held)
         if op is Ops.HORIZONTAL:
             return reduce_last_axis(node.arg, dtype, _widened(x, node.src[0].dtype.lanes))
         assert op in (Ops.BROADCAST, Ops.RESULT), node

@@ -1,4 +1,4 @@
-"""The register tiles of each vector instruction set.
+"""The register tiles and dot products of each vector instruction set.
 
 A tile needs `rows * vectors` registers for its sums, `vectors` for one row of the right operand,
 and one or two for an element of the left.
@@ -6,9 +6,10 @@ and one or two for an element of the left.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
-from tinycore.backend import Tile, dtypes
+from tinycore.backend import Dot, Tile, dtypes
 
 
 class VectorUnit(NamedTuple):
@@ -30,3 +31,18 @@ VECTOR_UNITS = {
     "avx512": VectorUnit(64, ((6, 4), (4, 4), (12, 2), (8, 2), (12, 1))),  # 32 registers
     "neon": VectorUnit(16, ((5, 4), (4, 4), (8, 2))),  # 32 registers
 }
+
+
+_BYTES = (dtypes.int8, dtypes.uint8)
+
+
+def dot_products(features: Container[str], arm: bool) -> tuple[Dot, ...]:
+    """On x86, LLVM makes `vpdpwssd` of the integer form where there is VNNI, else `pmaddwd`."""
+    found = []
+    if not arm:
+        found.append(Dot((*_BYTES, dtypes.int16), dtypes.int32, group=2, products=8))
+    elif "+dotprod" in features:
+        found.append(Dot(_BYTES, dtypes.int32, group=4, products=8))
+    if ("+bf16" if arm else "+avx512bf16") in features:
+        found.append(Dot((dtypes.bfloat16,), dtypes.float32, group=2, products=8 if arm else 32))
+    return tuple(found)

@@ -33,7 +33,7 @@ class CPUCompiler(Compiler):
         return choose_split(kernel, constants, self.target)
 
     def render(self, kernel: LinearKernel) -> str:
-        return CPURenderer(kernel, self.machine.calling_convention).render()
+        return CPURenderer(kernel, self.machine.calling_convention, self.machine.is_arm).render()
 
     def compile(self, source: str) -> bytes:
         return compile_llvm(source, self.machine.triple, self.machine.cpu, self.machine.features)

@@ -25,6 +25,7 @@ from tinygrad_cpu.compiler.costs import trips
 from tinygrad_cpu.compiler.loops import schedule_loops
 from tinygrad_cpu.compiler.threads import share_out, work_items
 
+_FEW_ROWS = 32
 _FEWEST = 4  # rows, columns and terms for which packing pays
 
 
@@ -100,6 +101,16 @@ def _is_plain_rows(found: Contraction) -> bool:
     return strides == [extent(found.depth[at + 1 :]) for at in range(len(strides))]
 
 
+def _streams_right(found: Contraction, tile: Tile) -> bool:
+    return (
+        found.right.op is Ops.LOAD
+        and len(found.columns) == len(found.depth) == 1
+        and stride_of(found.right.src[1], found.columns[0]) == 1
+        and extent(found.rows) <= _FEW_ROWS
+        and extent(found.columns) >= 8 * tile.columns
+    )
+
+
 def _blocking(
     nest: LoopNest, found: Contraction, tile: Tile, target: Target, threads: int
 ) -> Blocking:
@@ -110,9 +121,14 @@ def _blocking(
         extent(found.depth),
     )
     by_depth = _runs_along(found.left, found.depth) >= _runs_along(found.left, found.rows)
-    left = Packing.ALONG_DEPTH if by_depth else Packing.ALONG_ROWS
+    left = Packing.ALONG_DEPTH if by_depth else Packing.ALONG_SIDE
     direct = _is_plain_rows(found) and bool(nest.choose("read left in place", 1, 0))
-    if direct:
+    right = Packing.PREPACKED if _is_packed(found, tile) else Packing.ALONG_SIDE
+    if _streams_right(found, tile) and nest.choose("read right in place", 1, 0):
+        # Too few rows to pay for a panel: a few rows of the right operand stream by at a time.
+        right, depth = Packing.NONE, nest.choose("depth", 16, 8, 32)
+        most = [sizes[0] + tile.rows, nest.choose("columns", 1024, 512, 2048)]
+    elif direct:
         # The right panel stays in the L2 cache while strips of the left operand go by.
         depth = min(nest.choose("depth", 1024, 256, 512), terms)
         width = (
@@ -140,9 +156,9 @@ def _blocking(
     rows, columns = (
         -(-size // count // unit) * unit for size, count, unit in zip(sizes, counts, units)
     )
-    rows_outside = bool(nest.choose("rows outside", direct, 0, 1))
+    rows_outside = bool(nest.choose("rows outside", direct and right is not Packing.NONE, 0, 1))
     left = Packing.NONE if direct else left
-    return Blocking(tile, rows, columns, depth, left, rows_outside, _is_packed(found, tile))
+    return Blocking(tile, rows, columns, depth, left, rows_outside, right)
 
 
 def _choices(found: Contraction, target: Target) -> list[tuple[Contraction, Tile]]:
@@ -163,8 +179,6 @@ def schedule_contraction(nest: LoopNest, found: Contraction, target: Target, thr
     found, tile = choices[nest.choose("tile", *range(min(len(choices), 4)))]
     threads = min(threads, work_items(_cycles(found, tile, target) * extent(found.batch), target))
     staged = stage(nest, found, _blocking(nest, found, tile, target, threads))
-    if (steps := nest.choose("unroll depth", 1, 2, 4)) > 1:
-        nest.peel(nest.unroll(staged.depth, steps)[0])
     if threads > 1:
         share_out(nest, staged.block_loops, 8 * threads)
     for loops in staged.nests:

@@ -10,6 +10,7 @@ from tinycore.backend import (
     RangeKind,
     Target,
     UOp,
+    buffer_of,
     extent,
     kind_of,
     own_nodes,
@@ -68,6 +69,17 @@ class Profile:
     def body_cycles(self) -> float:
         """Of one pass through all instructions: a measure of code size and of register pressure."""
         return sum(_CYCLES.get(node.op, 0.5) for node in self.nodes)
+
+    @cached_property
+    def traffic(self) -> int:
+        """The bytes of the busiest access, if it is to a buffer rather than to scratch memory."""
+        access = self.busiest_access()
+        buffer = buffer_of(access.src[0])
+        return (
+            min(self._trips[access], buffer.arg[1])
+            * buffer.dtype.itemsize
+            * (buffer.op is Ops.PARAM)
+        )
 
     def masks(self, loop: UOp) -> bool:
         """Whether some access is masked in some iterations of `loop`."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 from tinycore.backend import (
     LoopNest,
     Ops,
+    RangeKind,
     Target,
     UOp,
     accumulate_in_memory,
     extent,
+    kind_of,
     ranges_of,
     size_of,
     stride_of,
@@ -59,7 +61,7 @@ def _tidy_fold(nest: LoopNest, total: UOp) -> None:
 def _vectorize_fold(
     nest: LoopNest, total: UOp, axis: UOp, profile: Profile, registers: int
 ) -> None:
-    others = [loop for loop in total.src[1:] if loop is not axis]
+    others = [x for x in total.src[1:] if x is not axis and kind_of(x) is RangeKind.LOOP]
     short = [loop for loop in others if size_of(loop) in (2, 3, 4)][-1:]
     steps = -(-extent([axis]) // profile.register_lanes)
     nest.reorder([*(loop for loop in others if loop not in short), axis, *short])
@@ -98,6 +100,16 @@ def _along_fold(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None
     total = next(fold for fold in profile.folds if axis in fold.src[1:])
     outputs, light = list(profile.outputs), profile.body_cycles <= _LIGHT_BODY
     shared = _shared_output(profile, total) if light else None
+    # Several streams at once come from a far cache faster than one.
+    far = light and profile.traffic > profile.target.cache_bytes[1] and extent([axis]) >= 256
+    if far and shared is None:
+        rows = [x for x in outputs if x in profile.can_be_lanes and x in ranges_of(total)]
+        if rows and extent(rows[-1:]) >= 8 * _ROWS_AT_ONCE:
+            shared = rows[-1]
+        elif extent([axis]) >= 16 * _SUM_BLOCK and isinstance(size_of(axis), int):
+            whole, streams = axis, nest.choose("streams", _ROWS_AT_ONCE, 1, 8)
+            axis, _ = nest.upcast(whole, streams, spread=True)
+            total, light = nest.closer(axis), False
     registers = 1 if not light else 4 if shared is None else 2
     _vectorize_fold(nest, total, axis, profile, nest.choose("registers", registers, 1, 2, 4))
     at = None if shared is None else outputs.index(shared)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tinycore.backend import LLVM_OPS, DeviceError, Target, dtypes, host_cpu, options
 from tinygrad_cpu.driver.system import cache_sizes, usable_cores
-from tinygrad_cpu.tensor_cores import VECTOR_UNITS
+from tinygrad_cpu.tensor_cores import VECTOR_UNITS, dot_products
 
 # Objects are ELF on every system, because the driver loads them itself.
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -23,12 +23,16 @@ class Machine(NamedTuple):
     features: tuple[str, ...]
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple == _ARM
+
+    @property
     def calling_convention(self) -> str:
         """Of functions that the host's C calls, or that call it."""
         return "win64cc" if sys.platform == "win32" and self.triple == _X86 else "ccc"
 
     def target(self) -> Target:
-        converts_halves = self.triple == _ARM or "+f16c" in self.features
+        converts_halves = self.is_arm or "+f16c" in self.features
         return Target(
             self.arch,
             ops=LLVM_OPS,
@@ -38,6 +42,7 @@ class Machine(NamedTuple):
             cache_bytes=cache_sizes(),
             row_bytes=1 << 18,
             tiles=VECTOR_UNITS[self.arch].tiles(),
+            dots=dot_products(self.features, arm=self.is_arm),
             features=(self.triple, self.cpu, self.calling_convention, *self.features),
         )
 
@@ -59,7 +64,8 @@ def host_machine() -> Machine:
     features = {name for name, present in found.items() if present}
     if family in ("aarch64", "arm64"):
         # SVE is left off: the tiles are for registers of a fixed width.
-        return Machine("neon", _ARM, cpu, (*_ARM_ALWAYS, "-sve", "-sme"))
+        extras = (f"+{name}" for name in ("dotprod", "bf16") if name in features)
+        return Machine("neon", _ARM, cpu, (*_ARM_ALWAYS, *extras, "-sve", "-sme"))
     if family != "x86_64" or "sse4.2" not in features:
         raise DeviceError(
             f"tinygrad_cpu needs x86-64 with SSE4.2, or AArch64; this is {family} {cpu}"

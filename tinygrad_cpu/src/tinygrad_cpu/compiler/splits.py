@@ -5,6 +5,7 @@ from __future__ import annotations
 from tinycore.backend import (
     Contraction,
     Kernel,
+    Ops,
     Split,
     Target,
     Window,
@@ -91,7 +92,9 @@ def _packed(
     tile = next(tile for tile in target.tiles if tile.dtype is found.total.dtype)
     for side in (found, found.transposed()):
         if (
-            buffers_read(side.right) <= constants
+            # A packed copy of widened weights would undo their quantization.
+            side.right.op is Ops.LOAD
+            and buffers_read(side.right) <= constants
             and not kernel.variables
             and len(side.columns) == 1
             and extent(side.columns) >= 2 * tile.columns

@@ -27,7 +27,7 @@ class Pool:
 
     def __init__(self) -> None:
         machine = host_machine()
-        source = pool_code.pool_source(machine.calling_convention, arm=machine.arch == "neon")
+        source = pool_code.pool_source(machine.calling_convention, machine.is_arm)
         image = load_elf(compile_llvm(source, machine.triple, machine.cpu, machine.features))
         self._code = Executable(image.code)
         entry = {name: self._code.address + offset for name, offset in image.symbols.items()}
