@@ -310,3 +310,12 @@ def test_a_weight_frozen_after_the_capture_gets_no_gradient():
         a.requires_grad = step < 4
         f()
         assert (a.grad is None, b.grad.item()) == (step >= 4, 2)
+
+
+def test_a_method_that_stores_a_result_on_its_object_is_still_replayed():
+    holder = SimpleNamespace()
+    f = counted(lambda holder, x: setattr(holder, "last", x + 1))
+    for i in range(5):
+        f(holder, Tensor([i]))
+        assert holder.last.item() == i + 1
+    assert f.calls == 2

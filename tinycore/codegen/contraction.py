@@ -117,16 +117,15 @@ class Blocks:
 
 
 class Packing(Enum):
-    """How an operand is read. A panel packs fastest along the axis that is contiguous in memory."""
+    """How the left operand is read. A panel packs fastest along the axis contiguous in memory."""
 
     NONE = auto()  # where it lies, for each tile again
-    PREPACKED = auto()  # the same, where it is known to be padded to whole tiles
-    ALONG_DEPTH = auto()  # only the left operand
-    ALONG_SIDE = auto()  # the rows of the left operand, or the columns of the right
+    ALONG_DEPTH = auto()
+    ALONG_ROWS = auto()
 
 
 class Blocking(NamedTuple):
-    """How to stage a contraction."""
+    """How to stage a contraction. The right operand is packed along the columns."""
 
     tile: Tile
     rows: int
@@ -136,8 +135,8 @@ class Blocking(NamedTuple):
     left: Packing = Packing.ALONG_DEPTH
     rows_outside: bool = False
     """Whether tiles go row by row, reusing a strip of the left operand, or column by column."""
-    right: Packing = Packing.ALONG_SIDE
-    """PREPACKED is for what `pack_right` has laid out for this tile."""
+    right_is_packed: bool = False
+    """Whether `pack_right` has laid it out for this tile already."""
 
 
 class Staged(NamedTuple):
@@ -201,16 +200,8 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     i, j = tile_row * tile.rows + row, tile_column * tile.columns + lane
 
     panels = []
-    if blocking.right in (Packing.NONE, Packing.PREPACKED):
+    if blocking.right_is_packed:
         right = substitute(found.right, columns.at(j) | depth.at(k))
-        if blocking.right is Packing.NONE:
-            loads = (
-                node for node in own_nodes(right) if node.op is Ops.LOAD and lane in ranges_of(node)
-            )
-            right = substitute(
-                right, {x: load(*x.src[:2], x.src[2] & (j < columns.length)) for x in loads}
-            )
-            nest.peel(tile_column)
     else:
         panels.append(_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False))
         right = panels[-1].element(j, k)

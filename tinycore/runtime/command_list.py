@@ -143,10 +143,13 @@ class CommandList:
             self._one_by_one(zip(self._steps, self._commands), regions, scalars, watch)
         else:
             self._replay(regions, scalars)
-        values = {variable: int(scalars[number]) for variable, number in self._variables.items()}
+        flops, traffic = self._flops.arg, self._traffic.arg
+        if self._variables:
+            values = {variable: int(scalars[i]) for variable, i in self._variables.items()}
+            flops, traffic = evaluate(self._flops, values), evaluate(self._traffic, values)
         GlobalCounters.kernel_count += self._kernel_count
-        GlobalCounters.global_ops += evaluate(self._flops, values)
-        GlobalCounters.global_mem += evaluate(self._traffic, values)
+        GlobalCounters.global_ops += flops
+        GlobalCounters.global_mem += traffic
 
     def _one_by_one(
         self,

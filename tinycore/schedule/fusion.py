@@ -71,7 +71,7 @@ def _size(node: UOp) -> int:
 
 
 def _reorders_rows(node: UOp) -> bool:
-    """A reduce stores its result in this order at no cost, so its readers find theirs contiguous."""
+    """A reduce stores its result in this order at no cost, and its readers get longer runs."""
     return node.op is Ops.PERMUTE and node.arg[-1] == len(node.arg) - 1
 
 

@@ -14,7 +14,7 @@ from tinycore.symbolic.sizes import canonical, minimum, product
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """It writes its first buffer, or several if `updates.py` made it. Scalars follow the buffers."""
+    """It writes its first buffer, or several if `updates.py` made it. Scalars follow them."""
 
     graph: UOp
     buffer_count: int

@@ -71,9 +71,14 @@ class Arguments:
         self._given = args, kwargs
         self.bases: list[Storage] = []
         self.bindings: dict[UOp, int] = {}
+        self.objects: list[object] = []
+        """Those that the key knows by identity. Tensors in them are captured."""
         self._base_numbers: dict[int, int] = {}
         self._steps: dict[int, tuple[ViewStep, ...]] = {}
-        self.key = (self._key(args), self._key(dict(sorted(kwargs.items()))) if kwargs else ())
+        self.key = (
+            *map(self._key, args),
+            self._key(dict(sorted(kwargs.items()))) if kwargs else None,
+        )
 
     def _size_key(self, size: Size) -> Hashable:
         if not isinstance(size, UOp):
@@ -106,7 +111,7 @@ class Arguments:
         return tuple(steps)
 
     def _tensor_key(self, tensor: Storage) -> Hashable:
-        base = tensor._root
+        base = tensor if tensor._base is None else tensor._base
         view: tuple[Hashable, ...] = ()
         number = self._base_numbers.setdefault(id(base), len(self.bases))
         if number == len(self.bases):
@@ -120,13 +125,15 @@ class Arguments:
                     for op, sizes, arg in self._steps[id(tensor)]
                 ]
             )
-        shape = tuple([size if type(size) is int else self._size_key(size) for size in base._shape])
+        shape: Hashable = base._shape
+        if UOp in map(type, base._shape):
+            shape = tuple(map(self._size_key, base._shape))
         return number, shape, base._dtype, base._device, base._requires_grad, view
 
     def _key(self, x: Any) -> Hashable:
-        kind: Any = type(x)
         if isinstance(x, Storage):
             return self._tensor_key(x)
+        kind: Any = type(x)
         if kind in _PLAIN:
             return kind, x
         if isinstance(x, list | tuple):
@@ -150,9 +157,8 @@ class Arguments:
             return kind, frozenset(x) if isinstance(x, set) else bytes(x)
         if kind.__hash__ is not None and kind.__eq__ is not object.__eq__:
             return kind, x
-        # Its tensors are captured, so one that was swapped for another needs a capture of its own.
-        held = [item for item in getattr(x, "__dict__", {}).values() if isinstance(item, Storage)]
-        return _Identity(x), *map(_Identity, held)
+        self.objects.append(x)
+        return _Identity(x)
 
     def as_views(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor as a view that is marked as an argument.

@@ -120,7 +120,7 @@ class Capture:
 
         self._input_of: dict[int, int] = {}
         self._fixed: dict[int, Buffer] = {}
-        self._captured: list[tuple[Storage, Buffer]] = []
+        self._captured: list[tuple[Storage, Buffer, bool | None]] = []
         written: dict[int, Place] = {}
         for serial, (buffer, reference) in trace.found.items():
             holder = None if reference is None else reference()
@@ -134,7 +134,9 @@ class Capture:
                 self._input_of[serial] = numbers[id(holder)]
             else:
                 self._fixed[serial] = buffer
-                self._captured += [(holder, buffer)] if holder is not None else []
+                self._captured += (
+                    [(holder, buffer, holder._requires_grad)] if holder is not None else []
+                )
             if serial in trace.overwritten and holder is not None:
                 written[id(holder)] = numbers.get(id(holder), holder)
         self._shardings = [
@@ -143,8 +145,13 @@ class Capture:
             if isinstance(buffer := trace.found[serial][0], ShardedBuffer)
         ]
         self._written = list(written.values())
-        self._marks = [tensor._requires_grad for tensor, _ in self._captured]
-        self._captured_ids = {id(tensor) for tensor, _ in self._captured}
+        self._captured_ids = {id(tensor) for tensor, *_ in self._captured}
+        self._attributes = [
+            (holder, name, item)
+            for holder in arguments.objects
+            for name, item in getattr(holder, "__dict__", {}).items()
+            if isinstance(item, Storage) and id(item._root) in self._captured_ids
+        ]
 
         outputs: list[Fresh] = []
 
@@ -220,8 +227,12 @@ class Capture:
     def inputs_for(self, arguments: Arguments) -> list[Storage] | None:
         """The inputs, realized, if this capture does what a call with `arguments` would."""
         inputs = list(arguments.bases)
-        if any(inputs[number] is not tensor() for number, tensor in self._pinned):
-            return None
+        for number, pinned in self._pinned:
+            if inputs[number] is not pinned():
+                return None
+        for holder, name, tensor in self._attributes:
+            if getattr(holder, name, None) is not tensor:
+                return None
         for place, layout in self._grads_read:
             grad = (inputs[place] if isinstance(place, int) else place)._grad
             if _layout(grad) != layout:
@@ -230,22 +241,26 @@ class Capture:
         ids = set(map(id, inputs))
         if len(ids) != self._distinct_inputs or not ids.isdisjoint(self._captured_ids):
             return None
-        if self._marks != [tensor._requires_grad for tensor, _ in self._captured]:
-            return None
         if self._requirements:
             values = {old: new.src[1].arg for old, new in zip(self._bindings, arguments.bindings)}
             if any(evaluate(size, values) < 0 for size in self._requirements):
                 return None
-        pending = [tensor._value for tensor in inputs if tensor._value.buffer is None]
-        stale = [pair for pair in self._captured if pair[0]._value.buffer is not pair[1]]
+        # This runs on every call, for every weight, so it reads the fields directly.
+        stale = []
+        for tensor, buffer, mark in self._captured:
+            if tensor._requires_grad is not mark:
+                return None
+            if tensor._node is None or tensor._node.arg.buffer is not buffer:
+                stale.append((tensor, buffer))
+        pending = [value for tensor in inputs if (value := tensor._value).buffer is None]
         if pending or stale:
             realize(pending + [tensor._root._value for tensor, _ in stale])
+            if any(tensor._value.buffer is not buffer for tensor, buffer in stale):
+                return None
         for number, sharding in self._shardings:
             if layout_of(inputs[number]._value) != sharding:
                 return None
-        return (
-            None if any(tensor._value.buffer is not buffer for tensor, buffer in stale) else inputs
-        )
+        return inputs
 
     def replay(self, arguments: Arguments, inputs: list[Storage]) -> Any:
         rebound = dict(zip(self._bindings, arguments.bindings))
@@ -289,17 +304,19 @@ class Capture:
         def result(x: Any) -> Any:
             if isinstance(x, _Result):
                 if x not in made:
-                    made[x] = x.kind._holding(value_of(x.fresh))
-                    made[x]._value.lost_history = x.lost_history
+                    value = value_of(x.fresh)
+                    value.lost_history = x.lost_history
+                    made[x] = x.kind._holding(value)
                 return made[x]
             return rebind(x)
 
-        return map_leaves(self._returned, result)
+        returned = self._returned
+        return result(returned) if isinstance(returned, _Result) else map_leaves(returned, result)
 
     def describe(self) -> dict[str, object]:
         """What two captures have in common if they do the same, by what to call a difference."""
         segments = [segment for segment in self._segments if isinstance(segment, _Segment)]
-        held = {buffer for _, buffer in self._captured}
+        held = {buffer for _, buffer, _ in self._captured}
         numbered = {binding: ("variable", i) for i, binding in enumerate(self._bindings)}
 
         def contents(buffer: Buffer) -> bytearray:
@@ -309,7 +326,7 @@ class Capture:
         return {
             "kernels or constants": [segment.commands.outline() for segment in segments],
             "scalars": [repr(numbered.get(x, x)) for segment in segments for x in segment.scalars],  # type: ignore[arg-type]
-            "tensors from outside": [id(tensor) for tensor, _ in self._captured],
+            "tensors from outside": [id(tensor) for tensor, *_ in self._captured],
             "tensors made from Python data": [
                 contents(x) for x in self._fixed.values() if x not in held
             ],

@@ -1,6 +1,7 @@
 """Layers of random, fairly large shapes give PyTorch's results and gradients.
 
-Small shapes never reach packing, Winograd, split folds or threads. SHAPE_SEEDS=FIRST:STOP tries more.
+Small shapes never reach packing, Winograd, split folds or threads.
+SHAPE_SEEDS=FIRST:STOP tries more.
 """
 
 import os

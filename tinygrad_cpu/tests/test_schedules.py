@@ -162,7 +162,7 @@ def kernel_names(capsys, function):
 
 @pytest.mark.parametrize(
     ("images", "channels", "height", "width", "filters", "pad"),
-    [(1, 40, 17, 22, 45, 1), (3, 64, 13, 10, 70, 0)],
+    [(1, 40, 17, 22, 45, 1), (5, 64, 13, 17, 70, 0)],
 )
 def test_winograd_convolution(capsys, images, channels, height, width, filters, pad):
     random = np.random.default_rng(0)

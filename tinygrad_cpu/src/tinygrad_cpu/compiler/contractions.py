@@ -101,64 +101,60 @@ def _is_plain_rows(found: Contraction) -> bool:
     return strides == [extent(found.depth[at + 1 :]) for at in range(len(strides))]
 
 
-def _streams_right(found: Contraction, tile: Tile) -> bool:
-    return (
-        found.right.op is Ops.LOAD
-        and len(found.columns) == len(found.depth) == 1
-        and stride_of(found.right.src[1], found.columns[0]) == 1
-        and extent(found.rows) <= _FEW_ROWS
-        and extent(found.columns) >= 8 * tile.columns
+def _limits(
+    nest: LoopNest, found: Contraction, tile: Tile, target: Target, direct: bool
+) -> tuple[int, int, int]:
+    """The most rows, columns and depth of a block."""
+    first, second = (size // 2 // tile.dtype.itemsize for size in target.cache_bytes[:2])
+    terms = extent(found.depth)
+    if not direct:
+        # A strip of the right panel stays in the L1 cache, and the left panel in the L2.
+        depth = min(nest.choose("depth", max(first // tile.columns, 192), 128, 384), terms)
+        rows = nest.choose("rows", min(max(second // depth, tile.rows), 512), 128, 192)
+        return rows, nest.choose("columns", 512, 256, 1024), depth
+    # The right panel stays in the L2 cache while strips of the left operand go by. With few rows,
+    # filling it is most of the work, and that goes fastest in long runs.
+    shallow = extent(found.rows) <= _FEW_ROWS and _runs_along(found.right, found.columns) >= 256
+    depth = min(nest.choose("depth", 64 if shallow else 1024, 32, 128, 256, 512), terms)
+    strips = (
+        second
+        // depth
+        * nest.choose("panel share", 3 if terms < 1024 else 4, 2, 3, 4)
+        // 4
+        // tile.columns
     )
+    rows = nest.choose("rows", 4 * tile.rows if depth == terms else 1024, 16 * tile.rows, 2048)
+    return rows, min(max(strips, 1) * tile.columns, 1024 if shallow else 512), depth
 
 
 def _blocking(
     nest: LoopNest, found: Contraction, tile: Tile, target: Target, threads: int
-) -> Blocking:
-    first, second = (size // 2 // tile.dtype.itemsize for size in target.cache_bytes[:2])
-    sizes, units, terms = (
-        [extent(found.rows), extent(found.columns)],
-        [tile.rows, tile.columns],
-        extent(found.depth),
-    )
-    by_depth = _runs_along(found.left, found.depth) >= _runs_along(found.left, found.rows)
-    left = Packing.ALONG_DEPTH if by_depth else Packing.ALONG_SIDE
+) -> tuple[Blocking, int]:
+    """Returns it with the number of work items."""
     direct = _is_plain_rows(found) and bool(nest.choose("read left in place", 1, 0))
-    right = Packing.PREPACKED if _is_packed(found, tile) else Packing.ALONG_SIDE
-    if _streams_right(found, tile) and nest.choose("read right in place", 1, 0):
-        # Too few rows to pay for a panel: a few rows of the right operand stream by at a time.
-        right, depth = Packing.NONE, nest.choose("depth", 16, 8, 32)
-        most = [sizes[0] + tile.rows, nest.choose("columns", 1024, 512, 2048)]
-    elif direct:
-        # The right panel stays in the L2 cache while strips of the left operand go by.
-        depth = min(nest.choose("depth", 1024, 256, 512), terms)
-        width = (
-            max(second // depth * nest.choose("panel share", 4, 2, 3) // 4 // tile.columns, 1)
-            * tile.columns
-        )
-        most = [
-            nest.choose("rows", 4 * tile.rows if depth == terms else 1024, 16 * tile.rows, 2048),
-            min(width, 512),
-        ]
-    else:
-        # A strip of the right panel stays in the L1 cache, and the left panel in the L2.
-        depth = min(nest.choose("depth", max(first // tile.columns, 192), 128, 384), terms)
-        most = [
-            nest.choose("rows", min(max(second // depth, tile.rows), 512), 128, 192),
-            nest.choose("columns", 512, 256, 1024),
-        ]
+    *most, depth = _limits(nest, found, tile, target, direct)
+    sizes, units = [extent(found.rows), extent(found.columns)], [tile.rows, tile.columns]
     counts = [-(-size // limit) for size, limit in zip(sizes, most)]
+    # A panel of the whole depth serves all blocks of rows, so those count as one run of them.
+    shared = direct and depth == extent(found.depth)
+    counts[0] = 1 if shared else counts[0]
     # More blocks, along the side that has the longer ones, until the threads get equal shares.
     while (blocks := math.prod(counts) * extent(found.batch)) % threads and blocks < 6 * threads:
-        side = max((0, 1), key=lambda side: sizes[side] / counts[side])
-        if sizes[side] / counts[side] < 2 * units[side]:
+        lengths = [sizes[0] / counts[0] / (4 if direct else 1), sizes[1] / counts[1]]
+        sides = [side for side in (0, 1) if sizes[side] / counts[side] >= 2 * units[side]]
+        if not sides:
             break
-        counts[side] += 1
+        counts[max(sides, key=lengths.__getitem__)] += 1
     rows, columns = (
         -(-size // count // unit) * unit for size, count, unit in zip(sizes, counts, units)
     )
-    rows_outside = bool(nest.choose("rows outside", direct and right is not Packing.NONE, 0, 1))
-    left = Packing.NONE if direct else left
-    return Blocking(tile, rows, columns, depth, left, rows_outside, right)
+    by_depth = _runs_along(found.left, found.depth) >= _runs_along(found.left, found.rows)
+    left = Packing.NONE if direct else Packing.ALONG_DEPTH if by_depth else Packing.ALONG_ROWS
+    rows_outside = bool(nest.choose("rows outside", direct, 0, 1))
+    blocking = Blocking(
+        tile, min(rows, most[0]), columns, depth, left, rows_outside, _is_packed(found, tile)
+    )
+    return blocking, min(blocks, 16 * threads)
 
 
 def _choices(found: Contraction, target: Target) -> list[tuple[Contraction, Tile]]:
@@ -166,7 +162,7 @@ def _choices(found: Contraction, target: Target) -> list[tuple[Contraction, Tile
     tiles = [tile for tile in target.tiles if tile.dtype is found.total.dtype]
     choices = [(side, tile) for side in (found, found.transposed()) for tile in tiles]
     choices = [choice for choice in choices if _is_packed(*choice)] or choices
-    return sorted(choices, key=lambda choice: _cycles(*choice, target))
+    return sorted(choices, key=lambda choice: _cycles(choice[0], choice[1], target))
 
 
 def best_cycles(found: Contraction, target: Target) -> float:
@@ -178,9 +174,10 @@ def schedule_contraction(nest: LoopNest, found: Contraction, target: Target, thr
     choices = _choices(found, target)
     found, tile = choices[nest.choose("tile", *range(min(len(choices), 4)))]
     threads = min(threads, work_items(_cycles(found, tile, target) * extent(found.batch), target))
-    staged = stage(nest, found, _blocking(nest, found, tile, target, threads))
+    blocking, items = _blocking(nest, found, tile, target, threads)
+    staged = stage(nest, found, blocking)
     if threads > 1:
-        share_out(nest, staged.block_loops, 8 * threads)
+        share_out(nest, staged.block_loops, items)
     for loops in staged.nests:
         if (root := nest.merge(loops)) is not None:
             schedule_loops(nest, root, target)

@@ -24,13 +24,9 @@ def share_out(nest: LoopNest, loops: Sequence[UOp], items: int) -> list[UOp]:
     for loop in map(nest.current, loops):
         if items > 1 and loop.op is Ops.RANGE and len(ranges_of(loop)) == 1:
             size = extent([loop])
-            # An awkward count, such as 3 for 2 threads, is evened out by cutting further in.
-            parts = size if size < 2 * items and size % items else items
-            items = (
-                -(-items // size)
-                if size % items == 0 or size >= 2 * items
-                else -(-2 * items // size)
-            )
+            # A short loop that does not divide the items, such as 3 for 2, is cut further in too.
+            uneven = items < size < 2 * items
+            parts, items = (size, 2) if uneven else (min(size, items), -(-items // size))
             loop = nest.distribute(loop, parts)
         left.append(loop)
     return left
