@@ -15,6 +15,7 @@ from typing import Any
 
 from peers import llama_cpp
 from report import check, is_installed, report
+from timing import wait_until_idle
 
 from tinycore import Context
 from tinycore_models.checkpoint import Checkpoint
@@ -29,12 +30,11 @@ PROMPT = "The capital of France is"
 # Rounding moves logits a little, so llama.cpp is compared where no token is in doubt.
 SURE_PROMPT, SURE_TOKENS = "one, two, three, four, five, six, seven,", 8
 NEW_TOKENS, LONG_PROMPT, ROUNDS = 32, 256, 3
-_PAUSE_SECONDS = 0.05  # thread pools spin for a while after their work
 
 
 def best_rates(*contestants: Callable[[], float]) -> list[float]:
     def paused(contestant: Callable[[], float]) -> float:
-        time.sleep(_PAUSE_SECONDS)
+        wait_until_idle()
         return contestant()
 
     rounds = [list(map(paused, contestants)) for _ in range(ROUNDS)]

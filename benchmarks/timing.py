@@ -6,12 +6,20 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-# Thread pools spin for a while after their work, which would take cores from the next contestant.
-_PAUSE_SECONDS = 0.02
+_PAUSE_SECONDS = 0.01
+
+
+def wait_until_idle() -> None:
+    """Thread pools spin after their work, OpenBLAS's for 0.1 s, and slow the next contestant."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(_PAUSE_SECONDS)
+        if time.process_time() - used < _PAUSE_SECONDS / 10:
+            return
 
 
 def _seconds_per_call(function: Callable[[], object], least_seconds: float) -> float:
-    time.sleep(_PAUSE_SECONDS)
+    wait_until_idle()
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < least_seconds or not calls:
         function()

@@ -26,6 +26,7 @@ from tinygrad_cpu.compiler.loops import schedule_loops
 from tinygrad_cpu.compiler.threads import share_out, work_items
 
 _FEW_ROWS = 32
+_TYPICAL_BLOCK = 256
 _FEWEST = 4  # rows, columns and terms for which packing pays
 
 
@@ -53,13 +54,13 @@ def _runs_along(root: UOp, loops: Sequence[UOp]) -> int:
 
 def _copy_cycles(run: int, lanes: int) -> float:
     """For each element that is moved in runs of this length."""
-    return min(2 * -(-run // lanes) / run, 0.6)
+    return min(2 * -(-run // lanes) / run, 1.0)
 
 
 def tile_cycles(tile: Tile, target: Target) -> float:
-    """For one term. Two multiply-adds and two loads issue in a cycle, and a sum takes four."""
+    """For one term. Two multiply-adds and two loads issue in a cycle, and a sum takes five."""
     vectors = tile.columns * tile.dtype.itemsize // target.vector_bytes
-    return max(tile.rows * vectors / 2, (tile.rows + vectors) / 2, 4) + 0.5
+    return max(tile.rows * vectors / 2, (tile.rows + vectors) / 2, 5) + 0.5
 
 
 def _is_packed(found: Contraction, tile: Tile) -> bool:
@@ -81,15 +82,15 @@ def _cycles(found: Contraction, tile: Tile, target: Target) -> float:
     lanes, step = target.vector_bytes // tile.dtype.itemsize, tile_cycles(tile, target)
     tiles = -(-rows // tile.rows) * -(-columns // tile.columns)
     left = max(_runs_along(found.left, found.depth), _runs_along(found.left, found.rows))
-    return (
-        tiles * depth * step
-        + rows * depth * _copy_cycles(left, lanes) * (not _is_plain_rows(found))
-        + columns
-        * depth
-        * _copy_cycles(_runs_along(found.right, found.columns), lanes)
-        * (not _is_packed(found, tile))
-        + rows * columns * _copy_cycles(_runs_along(found.nest.src[0], found.columns), lanes)
-    )
+    packing = 0.0
+    if not _is_packed(found, tile):
+        packing = columns * depth * _copy_cycles(_runs_along(found.right, found.columns), lanes)
+    if not _is_plain_rows(found):
+        # Then each panel is packed again for each block of the other operand.
+        packing *= -(-rows // _TYPICAL_BLOCK)
+        packing += rows * depth * _copy_cycles(left, lanes) * -(-columns // (2 * _TYPICAL_BLOCK))
+    finishing = rows * columns * _copy_cycles(_runs_along(found.nest.src[0], found.columns), lanes)
+    return tiles * depth * step + packing + finishing
 
 
 def _is_plain_rows(found: Contraction) -> bool:
@@ -112,18 +113,15 @@ def _limits(
         depth = min(nest.choose("depth", max(first // tile.columns, 192), 128, 384), terms)
         rows = nest.choose("rows", min(max(second // depth, tile.rows), 512), 128, 192)
         return rows, nest.choose("columns", 512, 256, 1024), depth
-    # The right panel stays in the L2 cache while strips of the left operand go by. With few rows,
-    # filling it is most of the work, and that goes fastest in long runs.
+    # The right panel stays in the L2 cache, which another hardware thread may share, while strips
+    # of the left operand go by. With few rows, filling it is most of the work: runs must be long.
     shallow = extent(found.rows) <= _FEW_ROWS and _runs_along(found.right, found.columns) >= 256
-    depth = min(nest.choose("depth", 64 if shallow else 1024, 32, 128, 256, 512), terms)
-    strips = (
-        second
-        // depth
-        * nest.choose("panel share", 3 if terms < 1024 else 4, 2, 3, 4)
-        // 4
-        // tile.columns
+    depth = min(
+        nest.choose("depth", 32 if shallow else terms if terms <= 768 else 512, 64, 256, 1024),
+        terms,
     )
-    rows = nest.choose("rows", 4 * tile.rows if depth == terms else 1024, 16 * tile.rows, 2048)
+    strips = second // depth * nest.choose("panel share", 3, 2, 4) // 4 // tile.columns
+    rows = nest.choose("rows", 4 * tile.rows if depth == terms else 512, 16 * tile.rows, 2048)
     return rows, min(max(strips, 1) * tile.columns, 1024 if shallow else 512), depth
 
 
