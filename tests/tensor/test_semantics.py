@@ -186,3 +186,12 @@ def test_older_spellings_work_or_say_what_to_write():
         assert Tensor([1]).device == "NULL"
     with pytest.raises(AttributeError, match=r"with Tensor\.no_grad"):
         Tensor.no_grad = True
+
+
+def test_a_loop_that_reads_only_a_sum_does_not_redo_its_past():
+    x = Tensor([0.0, 1.0])
+    for step in range(1, 200):
+        x = x + 1
+        GlobalCounters.reset()
+        assert x.sum().item() == 2 * step + 1
+    assert GlobalCounters.global_ops < 100

@@ -57,7 +57,9 @@ class Target:
     cache_bytes: tuple[int, ...] = ()
     """The data caches of one core, from the nearest out."""
     row_bytes: int = 0
-    """The longest row that fused kernels may pass on in scratch memory. 0 turns row fusion off."""
+    """The longest row that fused kernels pass on in scratch memory, or 16 times that where there
+    are hundreds of rows. 0 turns row fusion off.
+    """
     tiles: tuple[Tile, ...] = ()
     dots: tuple[Dot, ...] = ()
     features: tuple[str, ...] = ()

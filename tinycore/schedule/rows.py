@@ -142,7 +142,8 @@ class _Fuser:
         for member, axes in members.items():
             survey, sizes = self.surveys[member], _row_sizes(member, axes, rows)
             row_bytes = math.prod(sizes) * member.dtype.itemsize
-            if not survey.reduces_rows or (member is not root and row_bytes > self.row_bytes):
+            longest = self.row_bytes * (_MANY_ROWS if row_count >= _MANY_ROWS**2 else 1)
+            if not survey.reduces_rows or (member is not root and row_bytes > longest):
                 return False
             if row_bytes * survey.terms > self.row_bytes * row_count**2 and row_count < _MANY_ROWS:
                 return False

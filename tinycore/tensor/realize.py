@@ -20,6 +20,9 @@ from tinycore.tensor.sharding.layouts import layout_of
 from tinycore.tensor.trace import Ran, RanOnGroup, ScalarSource, Transferred, recorder, untraced
 from tinycore.tensor.value import Value
 
+_MAX_RECOMPUTED = 32  # Values that were computed before, from which on held tensors get buffers
+_SMALL = 1 << 22  # elements; a larger lazy tensor may be an expansion that was never meant to exist
+
 
 def scalar_value(source: ScalarSource) -> int | float:
     return source.src[1].arg if isinstance(source, UOp) else source
@@ -93,7 +96,21 @@ class _Walk:
         self.wanted: list[Value] = []
         self.blockers: list[Value] = []
         self._queue = [value.node for value in self.results]
+        self._lazy: list[Value] = []
         self.nodes = toposort(self._queue, self._sources)  # the queue grows as it is walked
+        if not self.blockers:
+            self._stop_recomputing()
+
+    def _stop_recomputing(self) -> None:
+        """In `for ...: x = f(x); print(x.sum().item())`, the graph under `x` would grow for ever."""
+        if sum(value.was_computed for value in self._lazy) >= _MAX_RECOMPUTED:
+            stored = [x.arg for x in self.nodes if x.op is Ops.VALUE and x.arg.buffer is not None]
+            most = max([_SMALL, *(capacity(value.shape) for value in [*stored, *self.results])])
+            for value in self.wanted:
+                if value.is_current and capacity(value.shape) <= most:
+                    self.results[value] = None
+        for value in self._lazy:
+            value.was_computed = True
 
     def _include(self, value: Value | None, device: str) -> None:
         if value is not None and value.buffer is None and not value.is_view:
@@ -119,6 +136,7 @@ class _Walk:
             self._include(value.companion(), value.device)
         if value.tracked or value.is_current:
             self.wanted.append(value)
+        self._lazy.append(value)
         return (value.definition,)
 
 

@@ -44,6 +44,7 @@ class Value:
         "serial",
         "shape",
         "tracked",
+        "was_computed",
     )
 
     def __init__(
@@ -68,6 +69,8 @@ class Value:
         """Its tensor was marked `requires_grad`."""
         self.tracked = False
         """It is a leaf or depends on one, so its definition is history."""
+        self.was_computed = False
+        """A kernel has computed it, even if it did not keep it."""
         self.lost_history = False
         """It is the result of a jitted function, and was tracked inside that."""
         self.backward: Callable[..., Any] | None = None
