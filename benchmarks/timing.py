@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 
@@ -28,12 +27,13 @@ def _seconds_per_call(function: Callable[[], object], least_seconds: float) -> f
 
 
 def race(
-    contestants: Mapping[str, Callable[[], object]], rounds: int = 7, least_seconds: float = 0.05
+    contestants: Mapping[str, Callable[[], object]], rounds: int = 9, least_seconds: float = 0.05
 ) -> dict[str, float]:
-    """The median seconds per call of each. A call must wait for its result.
+    """The seconds per call of each, in its best round. A call must wait for its result.
 
     Each is called once first, to compile and warm up. Then in every round each runs for
-    `least_seconds`, and the order is reversed from round to round.
+    `least_seconds`, and the order is reversed from round to round. A shared host runs at half speed
+    for stretches, so a median would mostly tell who was caught by more of them.
     """
     for function in contestants.values():
         function()
@@ -43,4 +43,4 @@ def race(
         for name in order:
             samples[name].append(_seconds_per_call(contestants[name], least_seconds))
         order.reverse()
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+    return {name: min(seconds) for name, seconds in samples.items()}

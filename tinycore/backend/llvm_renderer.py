@@ -351,6 +351,11 @@ class LLVMRenderer(ABC):
             case Ops.STORE:
                 self._store(node, *operands[1:])
                 return x
+            case Ops.PREFETCH:
+                # For reading, into the second-level cache, as data.
+                kind = (_constant(number, dtypes.int32) for number in (0, 2, 1))
+                pointer = f"ptr align 1 {self._pointer(node, operands[1])}"
+                return self._call(None, "prefetch.p0", pointer, *kind)
             case Ops.CAST:
                 return self._cast(x, dtype)
             case Ops.BITCAST:

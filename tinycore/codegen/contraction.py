@@ -14,9 +14,20 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tinycore.codegen.nest import LoopNest
-from tinycore.ir.dtype import DType
+from tinycore.ir.dtype import DType, void
 from tinycore.ir.graph import substitute, toposort
-from tinycore.ir.loops import after, end, fold, kind_of, load, ranges_of, scratch, size_of, store
+from tinycore.ir.loops import (
+    after,
+    end,
+    fold,
+    group,
+    kind_of,
+    load,
+    ranges_of,
+    scratch,
+    size_of,
+    store,
+)
 from tinycore.ir.ops import Ops, RangeKind
 from tinycore.ir.target import Tile
 from tinycore.ir.uop import Size, UOp, as_node, const
@@ -137,6 +148,8 @@ class Blocking(NamedTuple):
     """Whether tiles go row by row, reusing a strip of the left operand, or column by column."""
     right_is_packed: bool = False
     """Whether `pack_right` has laid it out for this tile already."""
+    prefetch: bool = False
+    """With rows outside and the left operand in place: ask for each strip of it one strip ahead."""
 
 
 class Staged(NamedTuple):
@@ -186,6 +199,15 @@ class _Panel:
         return load(self._ready, self._position(at, k))
 
 
+def _prefetch(nest: LoopNest, next_strip: UOp, row: UOp, k: UOp, tile_column: UOp) -> UOp:
+    """Each tile of a row asks for its share of the cache lines of the LOAD `next_strip`."""
+    line = 64 // next_strip.dtype.itemsize
+    share = -(-extent([k]) // line // extent([tile_column]))
+    own_row, step = nest.new_range(size_of(row), RangeKind.UNROLL), nest.new_range(share)
+    position = substitute(next_strip.src[1], {row: own_row, k: (tile_column * share + step) * line})
+    return end(UOp(Ops.PREFETCH, void, (next_strip.src[0], position)), step, own_row)
+
+
 def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     """Block a contraction, pack it and tile it. A panel is packed again only when it changes."""
     tile, dtype = blocking.tile, found.total.dtype
@@ -222,9 +244,11 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     if depth.outer:
         partial += (as_node(sum(depth.outer)) > 0).where(load(pinned, i * pitch + j), 0)
     order = (tile_row, tile_column) if blocking.rows_outside else (tile_column, tile_row)
-    summed = after(
-        sums, end(end(store(pinned, i * pitch + j, partial), *order, row, lane), *depth.outer)
-    )
+    tiles = end(store(pinned, i * pitch + j, partial), row, lane)
+    if blocking.prefetch and tile_column.op is k.op is Ops.RANGE:
+        ahead = substitute(found.left, rows.at(i + tile.rows) | depth.at(k))
+        tiles = group(_prefetch(nest, ahead, row, k, tile_column), tiles)
+    summed = after(sums, end(end(tiles, *order), *depth.outer))
 
     (row_loops, row_meaning, i), (column_loops, column_meaning, j) = rows.sweep(), columns.sweep()
     result = {found.total: load(summed, i * pitch + j)}

@@ -51,13 +51,13 @@ _ON_TENSORS = MOVEMENT | _ops(
     "BIND VALUE IOTA REDUCE SCAN GATHER SCATTER ARGSORT RANK CUSTOM"
     " CONTIGUOUS WAIT DETACH COPY SINK"
 )
-_IN_LOOPS = _ops("GROUP RANGE END LOAD SCRATCH CARRY UPDATE RESULT")
+_IN_LOOPS = _ops("GROUP RANGE END LOAD PREFETCH SCRATCH CARRY UPDATE RESULT")
 _ALLOWED = {
     Level.TENSOR: _EVERYWHERE | _ON_TENSORS | _ops("AFFINE"),
     Level.KERNEL: _EVERYWHERE | _IN_LOOPS | _ops("AFFINE FOLD RUNNING"),
     Level.PROGRAM: _EVERYWHERE | _IN_LOOPS | _ops("RAMP BROADCAST SHUFFLE DOT HORIZONTAL"),
 }
-_EFFECTS = _ops("STORE GROUP END UPDATE")
+_EFFECTS = _ops("STORE PREFETCH GROUP END UPDATE")
 _BUFFERS = _ops("PARAM SCRATCH AFTER")
 _WITHOUT_ARG = ELEMENTWISE | _ops(
     "BIND GATHER ARGSORT CONTIGUOUS WAIT DETACH STORE AFTER GROUP END LOAD UPDATE RESULT BROADCAST"
@@ -68,7 +68,7 @@ _SOURCE_COUNTS: dict[Ops, tuple[int, float]] = {
         (_ops("CONST VARIABLE VALUE"), (0, 0)),
         (UNARY | _ops("PERMUTE FLIP REDUCE SCAN ARGSORT RANK CONTIGUOUS DETACH COPY"), (1, 1)),
         (_ops("RANGE RAMP BROADCAST HORIZONTAL"), (1, 1)),
-        (BINARY | _ops("BIND RUNNING UPDATE RESULT SHUFFLE"), (2, 2)),
+        (BINARY | _ops("BIND RUNNING PREFETCH UPDATE RESULT SHUFFLE"), (2, 2)),
         (_ops("WHERE MULADD DOT LOAD"), (3, 3)),
         (_ops("RESHAPE EXPAND SHRINK PAD WINDOW SPREAD CUSTOM WAIT AFFINE"), (1, math.inf)),
         (_ops("GATHER SCATTER STORE AFTER END FOLD CARRY"), (2, math.inf)),
@@ -126,7 +126,7 @@ def form(ctx: Level, x: UOp) -> Fault:
         return "vectors occur only in programs"
     if x.dtype.scalar is index and ctx is Level.PROGRAM:
         return "a program has no index dtype"
-    if x.op in (Ops.STORE, Ops.GROUP, Ops.END, Ops.SINK):
+    if x.op in (Ops.STORE, Ops.PREFETCH, Ops.GROUP, Ops.END, Ops.SINK):
         return _unless(x.dtype is void, "has no value, so its dtype is void")
     return _unless(x.dtype is not void or x.op is Ops.UPDATE, "has a value, so it cannot be void")
 

@@ -205,3 +205,8 @@ def test_memory_that_another_library_writes_is_never_taken_for_constant():
 def test_zero_over_zero_in_spare_lanes_stays_out_of_a_sum():
     x, y = Tensor(np.ones((1097, 2), np.float32)), Tensor(np.ones((1097, 1), np.float32))
     assert (x / y + Tensor(np.ones((2, 1097), np.float32)).T).sum().item() == 4 * 1097
+
+
+def test_a_left_operand_larger_than_the_cache_is_prefetched_harmlessly():
+    a, b = whole(1301, 420), whole(420, 40)
+    assert_array_equal((Tensor(a) @ Tensor(b)).numpy(), a @ b)

@@ -124,7 +124,7 @@ class _Batch:
                 self.loop(item, active)
             elif item.op is Ops.STORE:
                 self.store(item, active)
-            elif item.op not in (Ops.PARAM, Ops.SCRATCH, Ops.AFTER):
+            elif item.op not in (Ops.PARAM, Ops.SCRATCH, Ops.AFTER, Ops.PREFETCH):
                 self.values[item] = self.compute(item, active)
 
 

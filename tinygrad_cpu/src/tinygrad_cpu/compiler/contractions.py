@@ -149,8 +149,19 @@ def _blocking(
     by_depth = _runs_along(found.left, found.depth) >= _runs_along(found.left, found.rows)
     left = Packing.NONE if direct else Packing.ALONG_DEPTH if by_depth else Packing.ALONG_ROWS
     rows_outside = bool(nest.choose("rows outside", direct, 0, 1))
+    far = (
+        direct and sizes[0] * extent(found.depth) * tile.dtype.itemsize > target.cache_bytes[1] // 2
+    )
+    prefetch = far and rows_outside and bool(nest.choose("prefetch", 1, 0))
     blocking = Blocking(
-        tile, min(rows, most[0]), columns, depth, left, rows_outside, _is_packed(found, tile)
+        tile,
+        min(rows, most[0]),
+        columns,
+        depth,
+        left,
+        rows_outside,
+        _is_packed(found, tile),
+        prefetch,
     )
     return blocking, min(blocks, 16 * threads)
 
