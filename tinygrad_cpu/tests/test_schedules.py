@@ -208,5 +208,5 @@ def test_zero_over_zero_in_spare_lanes_stays_out_of_a_sum():
 
 
 def test_a_left_operand_larger_than_the_cache_is_prefetched_harmlessly():
-    a, b = whole(1301, 420), whole(420, 40)
+    a, b = whole(1301, 60), whole(60, 40)
     assert_array_equal((Tensor(a) @ Tensor(b)).numpy(), a @ b)

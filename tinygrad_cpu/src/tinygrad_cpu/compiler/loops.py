@@ -209,6 +209,9 @@ def _along_output(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> No
     outputs[-1], _ = nest.vectorize(
         axis, _lanes(axis, profile, nest.choose("registers", registers, 1, 2, 4))
     )
+    if len(profile.loops) > len(outputs) and extent([axis]) < 256 * items:
+        # Under a serial loop, threads with short parts of each row would fight over cache lines.
+        items = min(items, extent(outputs[:-1]))
     padded = [profile.masks(loop) and extent([loop]) >= 8 for loop in outputs[:-1]]
     *around, innermost = share_out(nest, outputs, items)
     nest.peel(innermost)
