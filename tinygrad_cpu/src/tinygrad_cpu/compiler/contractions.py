@@ -113,14 +113,14 @@ def _limits(
         depth = min(nest.choose("depth", max(first // tile.columns, 192), 128, 384), terms)
         rows = nest.choose("rows", min(max(second // depth, tile.rows), 512), 128, 192)
         return rows, nest.choose("columns", 512, 256, 1024), depth
-    # The right panel stays in the L2 cache, which another hardware thread may share, while strips
-    # of the left operand go by. With few rows, filling it is most of the work: runs must be long.
+    # The right panel stays in the L2 cache while strips of the left operand go by. With few
+    # rows, filling it is most of the work, and that goes fastest in long runs.
     shallow = extent(found.rows) <= _FEW_ROWS and _runs_along(found.right, found.columns) >= 256
     depth = min(
-        nest.choose("depth", 32 if shallow else terms if terms <= 768 else 512, 64, 256, 1024),
+        nest.choose("depth", 32 if shallow else 1024, 64, 256, 512),
         terms,
     )
-    strips = second // depth * nest.choose("panel share", 3, 2, 4) // 4 // tile.columns
+    strips = second // depth * nest.choose("panel share", 4, 2, 3) // 4 // tile.columns
     rows = nest.choose("rows", 4 * tile.rows if depth == terms else 512, 16 * tile.rows, 2048)
     return rows, min(max(strips, 1) * tile.columns, 1024 if shallow else 512), depth
 
