@@ -102,7 +102,7 @@ class _Walk:
             self._stop_recomputing()
 
     def _stop_recomputing(self) -> None:
-        """In `for ...: x = f(x); print(x.sum().item())`, the graph under `x` would grow for ever."""
+        """In `for ...: x = f(x); print(x.sum().item())`, the graph of `x` would only grow."""
         if sum(value.was_computed for value in self._lazy) >= _MAX_RECOMPUTED:
             stored = [x.arg for x in self.nodes if x.op is Ops.VALUE and x.arg.buffer is not None]
             most = max([_SMALL, *(capacity(value.shape) for value in [*stored, *self.results])])
