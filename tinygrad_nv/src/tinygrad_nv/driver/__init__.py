@@ -1,0 +1,1 @@
+"""The device, and its two interfaces: libcuda, and the kernel driver itself."""
