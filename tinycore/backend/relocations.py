@@ -1,6 +1,7 @@
 """The ELF relocations of each machine that do not depend on where a page-aligned image is loaded.
 
-The numbers and fields are from the x86-64 psABI and from ELF for the Arm 64-bit Architecture.
+The numbers and fields are from the x86-64 psABI, ELF for the Arm 64-bit Architecture, and LLVM's
+User Guide for AMDGPU Backend.
 """
 
 from __future__ import annotations
@@ -41,6 +42,13 @@ def _distance(nbytes: int) -> Relocation:
         code[place : place + nbytes] = field.to_bytes(nbytes, "little")
 
     return Relocation(nbytes, apply)
+
+
+def _half_of_distance(shift: int) -> Relocation:
+    def apply(code: bytearray, place: int, target: int) -> None:
+        code[place : place + 4] = (target - place >> shift & 0xFFFFFFFF).to_bytes(4, "little")
+
+    return Relocation(4, apply)
 
 
 def _x86_address_without_table(code: bytearray, place: int, target: int) -> None:
@@ -116,6 +124,16 @@ _AARCH64 = {
     311: _arm_address(PAGE_BYTES),  # ADR_GOT_PAGE, pointed at the symbol itself
     312: Relocation(4, _arm_address_without_table),  # LD64_GOT_LO12_NC
 }
+_AMDGPU = {
+    4: _distance(4),  # REL32
+    5: _distance(8),  # REL64
+    10: _half_of_distance(0),  # REL32_LO
+    11: _half_of_distance(32),  # REL32_HI
+}
 
-MACHINES = {62: Machine("x86-64", _X86_64), 183: Machine("AArch64", _AARCH64)}
+MACHINES = {
+    62: Machine("x86-64", _X86_64),
+    183: Machine("AArch64", _AARCH64),
+    224: Machine("AMDGPU", _AMDGPU),
+}
 """By `e_machine`."""

@@ -1,0 +1,1 @@
+"""The chips, and kernels compiled to their code objects."""
