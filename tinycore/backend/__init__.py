@@ -1,11 +1,13 @@
 """All that a back end imports."""
 
 from tinycore.backend.allocators import CachingAllocator
+from tinycore.backend.c_renderer import C_OPS, CRenderer
 from tinycore.backend.contract import (
     CONTRACT_VERSION,
     Backend,
     Command,
     Compiler,
+    CopiesFromPeers,
     Copy,
     Device,
     DeviceError,
@@ -17,14 +19,20 @@ from tinycore.backend.contract import (
     Replays,
     Slot,
     TimesLaunches,
+    TimesReplays,
 )
 from tinycore.backend.device_spec import DeviceSpec
 from tinycore.backend.elf import load_elf
 from tinycore.backend.fingerprint import source_fingerprint
+from tinycore.backend.hcq.device import HCQDevice
+from tinycore.backend.hcq.memory import Allocation, Signal
+from tinycore.backend.hcq.queue import ArgumentLayout, Arguments, CommandQueue, HCQProgram
 from tinycore.backend.hooks import hookimpl
 from tinycore.backend.llvm import compile_llvm, host_cpu, llvm_version
+from tinycore.backend.llvm_gpu import LLVMGPURenderer
 from tinycore.backend.llvm_renderer import LLVM_OPS, LLVMRenderer, llvm_type
-from tinycore.backend.scratch import scratch_layout
+from tinycore.backend.ranges import BumpAllocator, TLSFAllocator
+from tinycore.backend.scratch import scratch_layout, shared_layout
 from tinycore.codegen.accumulate import accumulate_in_memory
 from tinycore.codegen.contraction import (
     Blocking,
@@ -46,28 +54,41 @@ from tinycore.ir.graph import toposort
 from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of
 from tinycore.ir.ops import TRANSCENDENTAL, Ops, RangeKind
 from tinycore.ir.target import REQUIRED_OPS, Dot, Target, Tile
+from tinycore.ir.tensor_core import Layout, TensorCore
 from tinycore.ir.uop import UOp
 from tinycore.options import options
 from tinycore.schedule.kernel import Kernel
 
 __all__ = [
+    "Allocation",
+    "ArgumentLayout",
+    "Arguments",
     "Backend",
     "Blocking",
+    "BumpAllocator",
     "CONTRACT_VERSION",
+    "CRenderer",
+    "C_OPS",
     "CachingAllocator",
     "Command",
+    "CommandQueue",
     "Compiler",
     "Contraction",
+    "CopiesFromPeers",
     "Copy",
     "DType",
     "Device",
     "DeviceError",
     "DeviceSpec",
     "Dot",
+    "HCQDevice",
+    "HCQProgram",
     "Kernel",
+    "LLVMGPURenderer",
     "LLVMRenderer",
     "LLVM_OPS",
     "Launch",
+    "Layout",
     "LinearKernel",
     "Loop",
     "LoopNest",
@@ -80,12 +101,16 @@ __all__ = [
     "Region",
     "Replay",
     "Replays",
+    "Signal",
     "Slot",
     "Split",
+    "TLSFAllocator",
     "TRANSCENDENTAL",
     "Target",
+    "TensorCore",
     "Tile",
     "TimesLaunches",
+    "TimesReplays",
     "UOp",
     "Window",
     "accumulate_in_memory",
@@ -110,6 +135,7 @@ __all__ = [
     "ranges_of",
     "row_loops",
     "scratch_layout",
+    "shared_layout",
     "size_of",
     "source_fingerprint",
     "split_fold",

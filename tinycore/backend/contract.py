@@ -37,6 +37,8 @@ class Program:
     workgroup: tuple[int, ...]
     scratch_bytes: int
     """Private memory that each work item needs, laid out as `scratch_layout` says."""
+    shared_bytes: int = 0
+    """Memory that each workgroup needs, laid out as `shared_layout` says."""
 
 
 class Compiler(ABC):
@@ -190,4 +192,30 @@ class TimesLaunches(Protocol):
         self, loaded: Any, buffers: Sequence[Region], scalars: Sequence[int | float]
     ) -> float:
         """Launch, wait, and return the seconds that the program ran."""
+        ...
+
+
+@runtime_checkable
+class TimesReplays(Protocol):
+    """A device that can time the kernels of a list as they run back to back."""
+
+    def timed_replay(
+        self,
+        commands: Sequence[Command],
+        fixed: Mapping[int, Region],
+        buffers: Sequence[Region],
+        scalars: Sequence[int | float],
+    ) -> list[tuple[float, float]]:
+        """Run, wait, and return when each Launch began and ended, in seconds from the first."""
+        ...
+
+
+@runtime_checkable
+class CopiesFromPeers(Protocol):
+    """A device that can read some other devices' memory. Otherwise the core goes by the host."""
+
+    def copy_from_peer(
+        self, destination: Region, peer: Device, source: Region, nbytes: int
+    ) -> bool:
+        """Queue a copy, in order with the work of both devices; or return False, and do nothing."""
         ...

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tinycore.backend.contract import MapsHostMemory, Region
+from tinycore.backend.contract import CopiesFromPeers, MapsHostMemory, Region
 from tinycore.ir.numbers import Array
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.placement import Layout
@@ -76,13 +76,21 @@ class Buffer:
         self.writes += 1
         if not self.nbytes:
             return
+        owner = open_device(self.device)
         if source.device == self.device:
-            open_device(self.device).copy(self.region, source.region, self.nbytes)
-        else:
+            return owner.copy(self.region, source.region, self.nbytes)
+        if not (
+            hasattr(owner, "copy_from_peer")  # spares other devices the slow check of a protocol
+            and isinstance(owner, CopiesFromPeers)
+            and not isinstance(source, ShardedBuffer)
+            and owner.copy_from_peer(
+                self.region, open_device(source.device), source.region, self.nbytes
+            )
+        ):
             staging = memoryview(bytearray(self.nbytes))
             source.read_into(staging)
-            open_device(self.device).copy_in(self.region, staging)
-            GlobalCounters.bytes_received[self.device] += self.nbytes
+            owner.copy_in(self.region, staging)
+        GlobalCounters.bytes_received[self.device] += self.nbytes
 
 
 class ShardedBuffer(Buffer):

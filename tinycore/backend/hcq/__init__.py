@@ -1,0 +1,1 @@
+"""The base for devices with hardware command queues. `docs/queues.md` walks through a driver."""
