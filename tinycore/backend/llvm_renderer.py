@@ -339,7 +339,7 @@ class LLVMRenderer(ABC):
         op, dtype = node.op, node.dtype
         if op is Ops.CONST:
             return _constant(node.arg, dtype)
-        if op in (Ops.PARAM, Ops.SCRATCH, Ops.VARIABLE):
+        if op in (Ops.PARAM, Ops.SCRATCH, Ops.SHARED, Ops.VARIABLE):
             return _Value(dtype, self.argument(node))
         if op in (Ops.AFTER, Ops.RESULT):
             return self._values[node.src[0]]
@@ -371,6 +371,11 @@ class LLVMRenderer(ABC):
                 if x.name == "0":
                     return steps
                 return self._arithmetic(Ops.ADD, dtype, self._broadcast(x, dtype.lanes), steps)
+            case Ops.PACK:
+                x = _Value(dtype, "poison")
+                for lane, scalar in enumerate(operands):
+                    x = self._op(dtype, f"insertelement {x}, {scalar}, i32 {lane}")
+                return x
             case Ops.SHUFFLE:
                 return self._shuffle(x, operands[1], node.arg)
             case Ops.DOT:

@@ -1,4 +1,4 @@
-"""Where each scratch buffer of a kernel lies in a work item's private memory."""
+"""Where each buffer of a kernel lies in a work item's private memory, or in its workgroup's."""
 
 from __future__ import annotations
 
@@ -11,14 +11,22 @@ from tinycore.ir.ops import Ops
 class ScratchLayout(NamedTuple):
     nbytes: int
     offsets: dict[int, int]
-    """By the number of the SCRATCH node. Each is a multiple of 64."""
+    """By the number of the SCRATCH or SHARED node. Each is a multiple of 64."""
 
 
-def scratch_layout(kernel: LinearKernel) -> ScratchLayout:
+def _layout(kernel: LinearKernel, op: Ops) -> ScratchLayout:
     offsets: dict[int, int] = {}
     total = 0
     for node in kernel.instructions():
-        if node.op is Ops.SCRATCH and node.arg[0] not in offsets:
+        if node.op is op and node.arg[0] not in offsets:
             offsets[node.arg[0]] = total
             total += -(-node.arg[1] * node.dtype.itemsize // 64) * 64
     return ScratchLayout(total, offsets)
+
+
+def scratch_layout(kernel: LinearKernel) -> ScratchLayout:
+    return _layout(kernel, Ops.SCRATCH)
+
+
+def shared_layout(kernel: LinearKernel) -> ScratchLayout:
+    return _layout(kernel, Ops.SHARED)

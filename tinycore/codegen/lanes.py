@@ -28,6 +28,26 @@ def shuffle(a: UOp, b: UOp, picks: Iterable[int]) -> UOp:
     return UOp(Ops.SHUFFLE, a.dtype.vec(len(picks)), (a, b), picks)
 
 
+def pack(scalars: Sequence[UOp]) -> UOp:
+    """The vector of `scalars`: the one that they came from, if they are all of it in order."""
+    first = scalars[0]
+    if len(scalars) == 1:
+        return first
+    if first.op is Ops.SHUFFLE and list(scalars) == unpack(first.src[0]):
+        return first.src[0]
+    if first.op is Ops.CONST and all(x is first for x in scalars):
+        return broadcast(first, len(scalars))
+    return UOp(Ops.PACK, first.dtype.vec(len(scalars)), tuple(scalars))
+
+
+def unpack(vector: UOp) -> list[UOp]:
+    if vector.op is Ops.PACK:
+        return list(vector.src)
+    if vector.op is Ops.CONST:
+        return [const(vector.arg, vector.dtype.scalar)] * vector.dtype.lanes
+    return [shuffle(vector, vector, (lane,)) for lane in range(vector.dtype.lanes)]
+
+
 def stride_of(position: UOp, loop: UOp) -> int | None:
     """How far `position` moves with each step of `loop`, or None if that varies."""
     terms = affine(position).terms

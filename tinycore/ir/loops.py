@@ -38,13 +38,22 @@ def scratch(dtype: DType, size: int, number: int, inside: Iterable[UOp] = ()) ->
     return UOp(Ops.SCRATCH, dtype, tuple(inside), (number, size))
 
 
+def shared(dtype: DType, size: int, number: int) -> UOp:
+    return UOp(Ops.SHARED, dtype, (), (number, size))
+
+
+def barrier(*earlier: UOp, unfinished: int | None = None) -> UOp:
+    """Once every work item has done `earlier`. A range there pins the barrier in its loop."""
+    return UOp(Ops.BARRIER, void, tuple([x for x in earlier if x.op is not Ops.CONST]), unfinished)
+
+
 def after(buffer: UOp, *earlier: UOp) -> UOp:
     """`buffer` once the effects in `earlier` are done. A range there pins accesses in its loop."""
     return UOp(Ops.AFTER, buffer.dtype, (buffer, *earlier)) if earlier else buffer
 
 
 def buffer_of(pointer: UOp) -> UOp:
-    """The PARAM or SCRATCH under any AFTERs."""
+    """The PARAM, SCRATCH or SHARED under any AFTERs."""
     while pointer.op is Ops.AFTER:
         pointer = pointer.src[0]
     return pointer

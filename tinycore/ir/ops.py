@@ -56,12 +56,21 @@ class Ops(IntEnum):
     SCRATCH = auto()  # *ranges that it lives inside; (number, size): private memory of a work item
     AFFINE = auto()  # *atoms; (coefficients, constant)
 
+    # Workgroups. All work items must reach each of the last four together.
+    SHARED = auto()  # ; (number, size): memory of a workgroup
+    FETCH = auto()  # shared, position, buffer, position, mask; count. Copies in the background.
+    BARRIER = auto()  # *earlier; None, or how many batches of FETCHes may be left unfinished
+    EXCHANGE = auto()  # x; distance: the x of the work item whose number is this one's XOR that
+    LOAD_MATRIX = auto()  # shared, position; whether transposed. See `Target.matrix_loads`.
+    MMA = auto()  # left, right, total; the name of a `TensorCore`
+
     # Lowered loops and vectors.
     CARRY = auto()  # start, range, *lanes it differs over; number: a loop's running value
     UPDATE = auto()  # carry, its value for the next iteration
     RESULT = auto()  # carry, end: its value once the loop is over
     RAMP = auto()  # first; step: first, first + step, ...
     BROADCAST = auto()  # scalar
+    PACK = auto()  # *scalars: their vector
     SHUFFLE = auto()  # a, b; the lanes to take from the two side by side
     DOT = auto()  # a, b, total; what a and b hold. Adds neighbouring products into each lane.
     HORIZONTAL = auto()  # vector; op

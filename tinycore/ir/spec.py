@@ -12,7 +12,7 @@ from enum import Enum
 
 from tinycore.ir.dtype import dtypes, index, void
 from tinycore.ir.graph import toposort
-from tinycore.ir.loops import kind_of, ranges_of
+from tinycore.ir.loops import buffer_of, kind_of, ranges_of
 from tinycore.ir.ops import (
     BINARY,
     COMPARISONS,
@@ -51,27 +51,31 @@ _ON_TENSORS = MOVEMENT | _ops(
     "BIND VALUE IOTA REDUCE SCAN GATHER SCATTER ARGSORT RANK CUSTOM"
     " CONTIGUOUS WAIT DETACH COPY SINK"
 )
-_IN_LOOPS = _ops("GROUP RANGE END LOAD PREFETCH SCRATCH CARRY UPDATE RESULT")
+_IN_LOOPS = _ops(
+    "GROUP RANGE END LOAD PREFETCH SCRATCH CARRY UPDATE RESULT BROADCAST PACK SHUFFLE"
+    " SHARED FETCH BARRIER EXCHANGE LOAD_MATRIX MMA"
+)
 _ALLOWED = {
     Level.TENSOR: _EVERYWHERE | _ON_TENSORS | _ops("AFFINE"),
     Level.KERNEL: _EVERYWHERE | _IN_LOOPS | _ops("AFFINE FOLD RUNNING"),
-    Level.PROGRAM: _EVERYWHERE | _IN_LOOPS | _ops("RAMP BROADCAST SHUFFLE DOT HORIZONTAL"),
+    Level.PROGRAM: _EVERYWHERE | _IN_LOOPS | _ops("RAMP DOT HORIZONTAL"),
 }
-_EFFECTS = _ops("STORE PREFETCH GROUP END UPDATE")
-_BUFFERS = _ops("PARAM SCRATCH AFTER")
+_EFFECTS = _ops("STORE PREFETCH FETCH BARRIER GROUP END UPDATE")
+_BUFFERS = _ops("PARAM SCRATCH SHARED AFTER")
 _WITHOUT_ARG = ELEMENTWISE | _ops(
     "BIND GATHER ARGSORT CONTIGUOUS WAIT DETACH STORE AFTER GROUP END LOAD UPDATE RESULT BROADCAST"
 )
 _SOURCE_COUNTS: dict[Ops, tuple[int, float]] = {
     op: counts
     for ops, counts in (
-        (_ops("CONST VARIABLE VALUE"), (0, 0)),
+        (_ops("CONST VARIABLE VALUE SHARED"), (0, 0)),
         (UNARY | _ops("PERMUTE FLIP REDUCE SCAN ARGSORT RANK CONTIGUOUS DETACH COPY"), (1, 1)),
-        (_ops("RANGE RAMP BROADCAST HORIZONTAL"), (1, 1)),
-        (BINARY | _ops("BIND RUNNING PREFETCH UPDATE RESULT SHUFFLE"), (2, 2)),
-        (_ops("WHERE MULADD DOT LOAD"), (3, 3)),
+        (_ops("RANGE RAMP BROADCAST HORIZONTAL EXCHANGE"), (1, 1)),
+        (BINARY | _ops("BIND RUNNING PREFETCH UPDATE RESULT SHUFFLE LOAD_MATRIX"), (2, 2)),
+        (_ops("WHERE MULADD DOT MMA LOAD"), (3, 3)),
+        (_ops("FETCH"), (5, 5)),
         (_ops("RESHAPE EXPAND SHRINK PAD WINDOW SPREAD CUSTOM WAIT AFFINE"), (1, math.inf)),
-        (_ops("GATHER SCATTER STORE AFTER END FOLD CARRY"), (2, math.inf)),
+        (_ops("GATHER SCATTER STORE AFTER END FOLD CARRY PACK"), (2, math.inf)),
     )
     for op in ops
 }
@@ -122,11 +126,11 @@ def form(ctx: Level, x: UOp) -> Fault:
         return f"takes {'at least ' * (most > fewest)}{fewest} sources, not {len(x.src)}"
     if x.op in _WITHOUT_ARG and x.arg is not None:
         return "takes no arg"
-    if x.dtype.lanes > 1 and ctx is not Level.PROGRAM:
-        return "vectors occur only in programs"
+    if x.dtype.lanes > 1 and ctx is Level.TENSOR:
+        return "a tensor holds scalars"
     if x.dtype.scalar is index and ctx is Level.PROGRAM:
         return "a program has no index dtype"
-    if x.op in (Ops.STORE, Ops.PREFETCH, Ops.GROUP, Ops.END, Ops.SINK):
+    if x.op in (Ops.STORE, Ops.PREFETCH, Ops.FETCH, Ops.BARRIER, Ops.GROUP, Ops.END, Ops.SINK):
         return _unless(x.dtype is void, "has no value, so its dtype is void")
     return _unless(x.dtype is not void or x.op is Ops.UPDATE, "has a value, so it cannot be void")
 
@@ -181,7 +185,7 @@ def elementwise_dtypes(x: UOp) -> Fault:
     _node(
         MOVEMENT
         | _ops("BIND REDUCE SCAN GATHER SCATTER CONTIGUOUS WAIT DETACH COPY AFTER")
-        | _ops("RANGE FOLD RUNNING CARRY RESULT")
+        | _ops("RANGE FOLD RUNNING CARRY RESULT EXCHANGE")
     )
 )
 def keeps_dtype(x: UOp) -> Fault:
@@ -384,7 +388,7 @@ def operands_are_values(x: UOp) -> Fault:
     return _unless(all(map(_is_value, x.src)), "a buffer or an effect is not a value")
 
 
-@_loops.rule(_node({Ops.PARAM, Ops.SCRATCH}))
+@_loops.rule(_node({Ops.PARAM, Ops.SCRATCH, Ops.SHARED}))
 def buffer(ctx: Level, x: UOp) -> Fault:
     if not _are_ints(x.arg, 2) or min(x.arg) < 0 or (x.op is Ops.PARAM and x.src):
         return "a buffer is flat: its arg is (number, count of elements)"
@@ -494,6 +498,56 @@ def shuffle(x: UOp) -> Fault:
 @_loops.rule(_node(Ops.HORIZONTAL))
 def horizontal(x: UOp) -> Fault:
     return _unless(x.dtype is x.src[0].dtype.scalar, "gives a scalar of its source's dtype")
+
+
+@_loops.rule(_node(Ops.PACK))
+def pack(x: UOp) -> Fault:
+    fits = len(x.src) == x.dtype.lanes and all(src.dtype is x.dtype.scalar for src in x.src)
+    return _unless(fits, "takes one scalar of its dtype for each lane")
+
+
+# Workgroups.
+
+
+@_loops.rule(_node(Ops.BARRIER))
+def barrier(x: UOp) -> Fault:
+    if x.arg is not None and not (_ints(x.arg) and x.arg >= 0):
+        return "the arg is None or a count"
+    return reached_by_all(x)
+
+
+@_loops.rule(_node(_ops("EXCHANGE LOAD_MATRIX MMA")))
+def reached_by_all(x: UOp) -> Fault:
+    around = (outer for loop in ranges_of(x) for outer in ranges_of(loop.src[0]))
+    differs = any(kind_of(outer) is RangeKind.LOCAL for outer in around)
+    return _unless(not differs, "is in a loop whose length differs between work items")
+
+
+@_loops.rule(_node(Ops.EXCHANGE))
+def exchange(x: UOp) -> Fault:
+    if x.dtype.bits != 32 or x.dtype.lanes > 1:
+        return "takes a scalar of 32 bits"
+    return _unless(_ints(x.arg) and x.arg > 0, "the arg is a positive distance")
+
+
+@_loops.rule(_node({Ops.FETCH, Ops.LOAD_MATRIX}))
+def uses_shared_memory(ctx: Level, x: UOp) -> Fault:
+    if buffer_of(x.src[0]).op is not Ops.SHARED or not _is_position(x.src[1], ctx):
+        return "starts with shared memory and a position in it"
+    element = x.src[0].dtype
+    if x.op is Ops.LOAD_MATRIX:
+        fits = x.dtype.scalar is element and element.itemsize * x.dtype.lanes in (4, 8, 16)
+        return _unless(fits, "gives 4, 8 or 16 bytes of the buffer's dtype")
+    if buffer_of(x.src[2]).op is not Ops.PARAM or x.src[2].dtype is not element:
+        return "copies from a PARAM of the same dtype"
+    return _unless(_ints(x.arg) and x.arg * element.itemsize in (4, 8, 16), "copies 4 to 16 bytes")
+
+
+@_loops.rule(_node(Ops.MMA))
+def matrix_instruction(x: UOp) -> Fault:
+    left, right, total = (src.dtype for src in x.src)
+    fits = isinstance(x.arg, str) and left.scalar is right.scalar and total is x.dtype
+    return _unless(fits, "takes two factors of one dtype and a total of its own, and a name")
 
 
 SPECS = {Level.TENSOR: _common + _tensor, Level.KERNEL: _common + _loops}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Ops
+from tinycore.ir.tensor_core import TensorCore
 
 REQUIRED_OPS = ELEMENTWISE - TRANSCENDENTAL - {Ops.FLOORDIV, Ops.MOD, Ops.MULADD}
 """The elementwise ops that every renderer handles. The core can decompose all others."""
@@ -54,6 +55,27 @@ class Target:
     """The largest launch grid, axis by axis. None allows any number of axes of any size."""
     max_workgroup: int = 1
     """The most work items in a workgroup."""
+    subgroup: int = 1
+    """How many neighbouring work items can EXCHANGE values: the size of a warp or wave."""
+    shared_bytes: int = 0
+    """The memory that a workgroup shares."""
+    access_bytes: int = 0
+    """The widest load or store of one work item, which must be aligned to its size."""
+    max_buffers: int | None = None
+    """The most buffers that a kernel may take."""
+    async_copies: bool = False
+    """Whether it has FETCH, of 4, 8 or 16 aligned bytes. A mask that is off gives zeros.
+
+    A BARRIER with an arg closes a batch of them, and first waits for all but that many batches.
+    """
+    matrix_loads: bool = False
+    """Whether it has LOAD_MATRIX, which reads 1, 2 or 4 matrices of 8 rows of 16 bytes.
+
+    Lanes 8j to 8j+7 of 32 give the positions of the rows of matrix j. From each matrix, lane i gets
+    the four bytes from 4(i % 4) on in row i // 4. A transposed matrix has 16-bit elements.
+    """
+    tensor_cores: tuple[TensorCore, ...] = ()
+    """Of those that suit a contraction, the first is used."""
     cache_bytes: tuple[int, ...] = ()
     """The data caches of one core, from the nearest out."""
     row_bytes: int = 0

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tinycore.backend.contract import Compiler, Program
 from tinycore.backend.fingerprint import source_fingerprint
-from tinycore.backend.scratch import scratch_layout
+from tinycore.backend.scratch import scratch_layout, shared_layout
 from tinycore.codegen.pipeline import lower
 from tinycore.ir.dtype import dtype_named, dtypes, index
 from tinycore.ir.ops import Ops
@@ -60,6 +60,7 @@ def compile_kernel(kernel: Kernel, compiler: Compiler, choices: Choices | None =
         sizes(linear.grid),
         sizes(linear.workgroup),
         scratch_layout(linear).nbytes,
+        shared_layout(linear).nbytes,
     )
 
 

@@ -90,7 +90,7 @@ def _renumber(graph: UOp) -> UOp:
 
 
 def next_range_number(graph: UOp) -> int:
-    numbered = (node for node in toposort(graph) if node.op in (Ops.RANGE, Ops.SCRATCH))
+    numbered = (node for node in toposort(graph) if node.op in (Ops.RANGE, Ops.SCRATCH, Ops.SHARED))
     return 1 + max((node.arg[0] for node in numbered), default=-1)
 
 

@@ -114,7 +114,7 @@ class PythonDevice(Device):
     def launch(
         self, loaded: LinearKernel, buffers: Sequence[Region], scalars: Sequence[int | float]
     ) -> None:
-        interpret(loaded, list(map(_bytes_at, buffers)), scalars)
+        interpret(loaded, list(map(_bytes_at, buffers)), scalars, self.compiler.target)
 
 
 def refuse_variants(spec: DeviceSpec) -> None:

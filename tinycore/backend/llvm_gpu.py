@@ -1,0 +1,84 @@
+"""What GPUs add to the LLVM renderer: address spaces, aligned and guarded access, workgroup ops."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+from tinycore.backend.llvm_renderer import (
+    LLVMRenderer,
+    _constant,
+    _in_memory,
+    _is_true,
+    _Value,
+    llvm_type,
+)
+from tinycore.ir.dtype import DType
+from tinycore.ir.loops import buffer_of
+from tinycore.ir.ops import Ops
+from tinycore.ir.uop import UOp
+
+_WORKGROUP_OPS = frozenset({Ops.BARRIER, Ops.FETCH, Ops.EXCHANGE, Ops.LOAD_MATRIX, Ops.MMA})
+
+
+class LLVMGPURenderer(LLVMRenderer):
+    """`argument` also gets SHARED nodes, and returns pointers of the types in `pointer_types`.
+
+    A target that has no vector arithmetic gets vectors only where the GPU schedule puts them: in
+    accesses at one aligned position with one mask, and in matrix instructions.
+    """
+
+    pointer_types = {  # noqa: RUF012
+        Ops.PARAM: "ptr addrspace(1)",
+        Ops.SHARED: "ptr addrspace(3)",
+        Ops.SCRATCH: "ptr",
+    }
+
+    @abstractmethod
+    def workgroup_op(self, node: UOp) -> str | None:
+        """Emit a BARRIER, FETCH, EXCHANGE, LOAD_MATRIX or MMA. Returns its result's name, if any."""
+
+    def value(self, node: UOp) -> str:
+        """The name of a value that has been rendered."""
+        return self._values[node].name
+
+    def address(self, buffer: UOp, position: UOp) -> str:
+        """Emit a pointer to one element. Returns it with its type, as an operand is written."""
+        kind, element = self.pointer_types[buffer_of(buffer).op], _in_memory(buffer.dtype)
+        start, at = f"{kind} {self.value(buffer)}", self._values[position]
+        return f"{kind} {self.emit(f'getelementptr {llvm_type(element)}, {start}, {at}')}"
+
+    def _guarded(self, node: UOp, access: Callable[[], _Value | None]) -> _Value | None:
+        """Branch around `access` where the mask of `node` is off. It then gives zero."""
+        if _is_true(node.src[-1]):
+            return access()
+        before, name = self._block, f"guard{next(self._numbers)}"
+        self.lines.append(f"  br {self._values[node.src[-1]]}, label %{name}, label %{name}.done")
+        self._label(name)
+        result = access()
+        self.lines.append(f"  br label %{name}.done")
+        self._label(f"{name}.done")
+        if result is None:
+            return None
+        zero, kind = _constant(0, result.dtype).name, llvm_type(result.dtype)
+        return self._op(result.dtype, f"phi {kind} [{result.name}, %{name}], [{zero}, %{before}]")
+
+    def _operand(self, node: UOp, dtype: DType) -> str:
+        return f"{self.address(*node.src[:2])}, align {dtype.itemsize * dtype.lanes}"
+
+    def _load(self, node: UOp, position: _Value, mask: _Value) -> _Value:
+        dtype = _in_memory(node.dtype)
+        operand = self._operand(node, dtype)
+        value = self._guarded(node, lambda: self._op(dtype, f"load {llvm_type(dtype)}, {operand}"))
+        assert value is not None
+        return self._cast(value, node.dtype)
+
+    def _store(self, node: UOp, position: _Value, value: _Value, mask: _Value) -> None:
+        value = self._cast(value, _in_memory(value.dtype))
+        line = f"  store {value}, {self._operand(node, value.dtype)}"
+        self._guarded(node, lambda: self.lines.append(line))
+
+    def _instruction(self, node: UOp) -> _Value:
+        if node.op in _WORKGROUP_OPS:
+            return _Value(node.dtype, self.workgroup_op(node) or "")
+        return _Value(node.dtype, "") if node.op is Ops.PREFETCH else super()._instruction(node)
