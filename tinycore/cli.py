@@ -1,4 +1,4 @@
-"""The `tinycore` command: `devices`, and the subcommands that plugins add."""
+"""The `tinycore` command: its own subcommands, and those that plugins add."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import importlib_metadata
 
 from tinycore.backend.contract import DeviceError
+from tinycore.backend.scaffold import write_backend
 from tinycore.options import options
 from tinycore.runtime import plugins
 from tinycore.runtime.selection import canonical_name
@@ -56,6 +58,19 @@ def _list_devices(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _new_backend(arguments: argparse.Namespace) -> int:
+    name = arguments.name.upper()
+    for entry in plugins.entries(plugins.BACKENDS):
+        if entry.name == name:
+            raise ValueError(f"{entry.package} has a device named {name}; choose another name")
+    if hasattr(options(), name):
+        raise ValueError(f"{name}=1 sets an option, so no device can have that name")
+    folder = write_backend(arguments.name, Path())
+    print(f"Wrote {folder}/. Install and test it with:\n")
+    print(f"  pip install -e ./{folder}\n  tinycore check {name} --quick")
+    return 0
+
+
 def _add_plugin_commands(
     commands: argparse._SubParsersAction[argparse.ArgumentParser],
 ) -> dict[plugins.Entry, str]:
@@ -77,6 +92,9 @@ def _run(argv: Sequence[str]) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     devices = commands.add_parser("devices", help="list each plugin and the devices that it finds")
     devices.set_defaults(run=_list_devices)
+    new = commands.add_parser("new-backend", help="write a back end's package into this folder")
+    new.add_argument("name", metavar="NAME", help="of the device; the package is tinycore_NAME")
+    new.set_defaults(run=_new_backend)
     failed = _add_plugin_commands(commands)
     if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
         cause = "; ".join(failed.values()) or "plugins such as tinycore_models add more"

@@ -53,7 +53,7 @@ class CDialect(CExpressions):
     # What a GPU's dialect supplies.
 
     def signature(self, parameters: Sequence[str]) -> str:
-        """All of the function that comes before its body."""
+        """All of the function that comes before its body. It may `emit` first statements."""
         return f"void {self.kernel.name}({', '.join(parameters) or 'void'})"
 
     def launch_index(self, kind: RangeKind, axis: int) -> str:

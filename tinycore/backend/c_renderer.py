@@ -30,7 +30,7 @@ class CRenderer(CVectors):
 
     def render(self) -> str:
         """The whole source."""
-        parameters = self._declare_leaves()
+        function = f"{self.signature(self._declare_leaves())} {{"
         for kind, loops in (
             (RangeKind.GLOBAL, self.kernel.grid),
             (RangeKind.LOCAL, self.kernel.workgroup),
@@ -38,7 +38,6 @@ class CRenderer(CVectors):
             for axis, loop in enumerate(loops):
                 self._pieces[loop] = [self.assign(loop.dtype, self.launch_index(kind, axis))]
         self._render_block(self.kernel.body)
-        function = f"{self.signature(parameters)} {{"
         return "\n".join([self.prelude, *self._declarations, function, *self._lines, "}", ""])
 
     def _declare_leaves(self) -> list[str]:
