@@ -120,7 +120,10 @@ def test_devices_lists_each_plugin_with_its_version_devices_and_aliases(site):
     [
         ("raise ImportError('libfake.so\\nis absent')", "ImportError: libfake.so is absent"),
         ("import sys; sys.exit(3)", "SystemExit"),
-        (BACKEND.format(body="contract_version = 999"), "contract version 999"),
+        (
+            BACKEND.format(body="contract_version = 999"),
+            "fake 1.2 is written for contract version 999, and this tinycore has version 1",
+        ),
         (BACKEND.format(body="def probe(self): raise DeviceError('no card')"), "no card"),
         (BACKEND.format(body="def probe(self): return 1 / 0"), "ZeroDivisionError"),
         ("", "has no back end"),

@@ -16,6 +16,7 @@ from tinycore.backend.contract import (
     Replays,
     Slot,
     TimesLaunches,
+    TimesReplays,
 )
 from tinycore.ir.dtype import index
 from tinycore.ir.graph import substitute
@@ -67,7 +68,7 @@ class CommandList:
         }
         if sum(fixed[slot].nbytes for slot in constants) > MAX_PACKED_BYTES:
             constants.clear()
-        steps = merge_updates(steps)
+        steps = merge_updates(steps, self._device.compiler.target.max_buffers)
         split = split_steps(device, steps, temporaries, constants)
         self._packed_from = [fixed[slot] for slot in sorted(split.sources)]
         self._packed_at: list[int] | None = None
@@ -139,7 +140,12 @@ class CommandList:
         if self._packing and (counts := [x.writes for x in self._packed_from]) != self._packed_at:
             self._one_by_one(self._packing, regions, scalars, watch)
             self._packed_at = counts
-        if watch or self._replay is None:
+        if watch and isinstance(self._device, TimesReplays):
+            spans = self._device.timed_replay(self._commands, self._fixed, regions, scalars)
+            for run, (start, end) in zip((x for x in self._steps if isinstance(x, Run)), spans):
+                self._report(run, [scalars[i] for i in run.scalars], end - start)
+            self._source_shown |= options().DEBUG >= 3
+        elif watch or self._replay is None:
             self._one_by_one(zip(self._steps, self._commands), regions, scalars, watch)
         else:
             self._replay(regions, scalars)

@@ -45,7 +45,8 @@ def runs_of(commands: Sequence[Command]) -> list[Copy | list[Launch]]:
     """Each copy, and the launches between them."""
     runs: list[Any] = []
     for is_copy, run in itertools.groupby(commands, lambda command: isinstance(command, Copy)):
-        runs += run if is_copy else [list(run)]
+        members = list(run)
+        runs += members if is_copy else [members]
     return runs
 
 

@@ -75,11 +75,12 @@ class Timeline:
         """
         self.check_process()
         with self.lock:
-            if self.next - self._start >= self._device.signal_limit and not self._unsignalled:
+            flushes = signal and self._unsignalled
+            if self.next - self._start >= self._device.signal_limit and not flushes:
                 self.wait(self.last)
                 self._signals.append(self._device.new_signal())
                 self._start, self._switched = self.next - 1, False
-            if len(self._in_flight) >= _MOST_IN_FLIGHT and not signal:
+            if len(self._in_flight) >= _MOST_IN_FLIGHT and not flushes:
                 self.wait(self._in_flight[_MOST_IN_FLIGHT // 2][0])
             if engine != self._engine:
                 self.flush()
