@@ -33,6 +33,8 @@ class Options:
     """1 computes each op at once and raises at the first new NaN or out-of-range index."""
     THREADS: int = 0
     """Threads of a device that runs on the host, read when it opens. 0 means all usable cores."""
+    ALLOW_TF32: int = 0
+    """1 lets tensor cores round float32 factors to 10 bits of fraction. Read as a device opens."""
     QUEUE_TIMEOUT: int = 60
     """Seconds in which a GPU finishes nothing before that is an error. 0 waits for ever."""
     TRAINING: int = 0
