@@ -66,7 +66,7 @@ def _boundaries(statements: Sequence[Statement], labels: Sequence[int]) -> list[
 def _mentions(file: Operands, statement: Statement) -> tuple[list[str], list[str]]:
     """The registers that it writes, and those that it reads."""
     operands = statement.operands
-    writes = bool(operands) and operands[0][0] != "[" and not _meets(statement) == "block"
+    writes = bool(operands) and operands[0][0] != "[" and _meets(statement) != "block"
     written, read = (
         [name for name in NAME.findall(" ".join(part)) if file.declared(name) is not None]
         for part in (operands[:writes], (statement.guard, *operands[writes:]))

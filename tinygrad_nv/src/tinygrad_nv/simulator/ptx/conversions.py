@@ -85,7 +85,7 @@ def _to_integer(
 
 
 def _sticky(integers: Array) -> Array:
-    """As float64, with the bits that do not fit ORed into one, so that a later rounding is right."""
+    """As float64, with the bits that do not fit ORed into one for a later rounding to see."""
     if integers.itemsize < 8:
         return integers.astype(np.float64)
     large = np.abs(integers.astype(np.float64)) >= 2.0**53

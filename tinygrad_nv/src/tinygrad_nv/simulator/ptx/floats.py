@@ -1,4 +1,4 @@
-"""Float arithmetic, and comparisons of all types. An approximate instruction is computed exactly."""
+"""Float arithmetic, and comparisons of all types. Approximate instructions are exact here."""
 
 from __future__ import annotations
 

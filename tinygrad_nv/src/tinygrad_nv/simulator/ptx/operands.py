@@ -136,7 +136,7 @@ class Operands:
     def compute(
         self, operands: Sequence[str], function: Callable[..., Array], result: str, *sources: str
     ) -> Step:
-        """The step that gives the first operand `function` of the others, which have these types."""
+        """The step that gives the first operand `function` of the others, read as `sources`."""
         if len(operands) != len(sources) + 1:
             raise SimulatorError(f"it takes {len(sources) + 1} operands")
         self.register(operands[0])

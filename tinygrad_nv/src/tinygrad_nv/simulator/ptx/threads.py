@@ -109,7 +109,7 @@ class Threads:
     def load(
         self, space: str, addresses: Array, width: int, threads: Array, for_warp: bool = False
     ) -> Array:
-        """A cell of `width` bytes from each address, for the thread beside it. No space is generic."""
+        """`width` bytes from each address, for the thread beside it. An empty space is generic."""
         space, addresses = self._resolve(space, addresses)
         if space == "shared":
             self._count_conflicts(addresses, width, threads)
