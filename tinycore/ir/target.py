@@ -42,9 +42,16 @@ class Target:
     dtypes: frozenset[DType] = frozenset(
         {dtypes.bool, *dtypes.ints, dtypes.float32, dtypes.float64}
     )
-    """The types that it has arithmetic for."""
+    """The types that it has arithmetic for: at least bool, int32, uint32 and float32.
+
+    The core computes the others in those, except that float64 can then only be moved and cast.
+    """
     storage_dtypes: frozenset[DType] = frozenset()
     """Narrow floats that it can only load, store, select, bitcast, and cast to and from float32."""
+    flushes_subnormals: bool = False
+    """Whether arithmetic may take a subnormal float32 for zero, as an operand or a result."""
+    division_ulps: float = 0
+    """The largest error of DIV and SQRT, in units of the last place. 0 is correctly rounded."""
     index_bits: int = 64
     """The cheapest width of a scalar position. 64 bits are used wherever 32 might not be enough."""
     vector_bytes: int = 0
@@ -62,7 +69,7 @@ class Target:
     access_bytes: int = 0
     """The widest load or store of one work item, which must be aligned to its size."""
     max_buffers: int | None = None
-    """The most buffers that a kernel may take."""
+    """The most buffers that a kernel may take: 5 or more."""
     async_copies: bool = False
     """Whether it has FETCH, of 4, 8 or 16 aligned bytes. A mask that is off gives zeros.
 

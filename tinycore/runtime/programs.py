@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tinycore.backend.contract import Compiler, Program
+from tinycore.backend.contract import Compiler, DeviceError, Program
 from tinycore.backend.fingerprint import source_fingerprint
 from tinycore.backend.scratch import scratch_layout, shared_layout
+from tinycore.codegen.errors import TargetError
 from tinycore.codegen.pipeline import lower
 from tinycore.ir.dtype import dtype_named, dtypes, index
 from tinycore.ir.ops import Ops
@@ -41,6 +42,8 @@ _loaded: LRU[tuple[object, ...], Loaded] = LRU(4096)
 
 def compile_kernel(kernel: Kernel, compiler: Compiler, choices: Choices | None = None) -> Program:
     """Lower, render and compile, with no cache."""
+    if kernel.buffer_count > (most := compiler.target.max_buffers or kernel.buffer_count):
+        raise TargetError(f"gives a kernel at most {most} buffers, not {kernel.buffer_count}")
     linear = lower(kernel, compiler.target, compiler.schedule, choices)
     source = compiler.render(linear)
     used = {node.arg[0]: node.dtype for node in linear.instructions() if node.op is Ops.VARIABLE}
@@ -103,6 +106,9 @@ def load_kernel(kernel: Kernel, device_name: str) -> Loaded:
     beam = options().BEAM
     key = (device_name, kernel.graph, kernel.buffer_count, kernel.variables, beam)
     if (loaded := _loaded.get(key)) is None:
-        program = _cached_program(kernel, device_name, beam)
+        try:
+            program = _cached_program(kernel, device_name, beam)
+        except TargetError as error:
+            raise DeviceError(f"{device_name} {error}") from None
         loaded = _loaded.put(key, Loaded(program, open_device(device_name).load(program)))
     return loaded

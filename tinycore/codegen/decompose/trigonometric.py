@@ -27,6 +27,7 @@ from tinycore.codegen.decompose.floats import (
 )
 from tinycore.codegen.decompose.pairs import constant_pair, ordered_sum
 from tinycore.codegen.decompose.repeat import repeat
+from tinycore.codegen.decompose.words import high_product
 from tinycore.ir.dtype import integer_type
 from tinycore.ir.uop import UOp, const
 
@@ -35,16 +36,6 @@ _HUGE_EXPONENT = {32: 16, 64: 24}
 # All pieces but the last are so short that their product with a count of quarter turns is exact.
 _HALF_PI = {32: pieces(PI / 2, 8, 8, 8, 8, 24), 64: pieces(PI / 2, 29, 29, 29, 53)}
 _WINDOW_WORDS = 3
-
-
-def _high_product(a: UOp, b: UOp) -> UOp:
-    """The upper word of the product of two unsigned words."""
-    half = a.dtype.bits // 2
-    mask = (1 << half) - 1
-    a_high, a_low, b_high, b_low = a >> half, a & mask, b >> half, b & mask
-    first = a_high * b_low + (a_low * b_low >> half)
-    second = a_low * b_high + (first & mask)
-    return a_high * b_high + (first >> half) + (second >> half)
 
 
 def _window(x: UOp, field: UOp) -> list[UOp]:
@@ -72,8 +63,8 @@ def _reduce_huge(x: UOp) -> tuple[UOp, UOp]:
 
     # The angle as a fraction of a turn, in two words. Whole turns wrap away.
     middle = significand * second
-    low = middle + _high_product(significand, third)
-    high = significand * first + _high_product(significand, second) + (low < middle).cast(unsigned)
+    low = middle + high_product(significand, third)
+    high = significand * first + high_product(significand, second) + (low < middle).cast(unsigned)
 
     # Read every part as signed, so that none cancels another next to a quarter turn.
     high = high + (low >> width - 1)
