@@ -29,10 +29,10 @@ class SplitSteps(NamedTuple):
 
 
 def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split | None:
-    key = device, kernel, constants
-    known = _splits.get(key) or _splits.put(
-        key, (open_device(device).compiler.split(kernel, constants),)
-    )
+    key, compiler = (device, kernel, constants), open_device(device).compiler
+    if kernel.buffer_count == compiler.target.max_buffers:  # no room for a workspace
+        return None
+    known = _splits.get(key) or _splits.put(key, (compiler.split(kernel, constants),))
     return known[0]
 
 

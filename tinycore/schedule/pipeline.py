@@ -9,6 +9,7 @@ from tinycore.ir.spec import Level, verify
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
 from tinycore.options import options
+from tinycore.schedule.buffer_limit import limit_buffers
 from tinycore.schedule.commands import Step, renumbered
 from tinycore.schedule.fusion import choose_buffers, stored_as
 from tinycore.schedule.order import order
@@ -57,8 +58,8 @@ def make_schedule(
         verify(sink, Level.TENSOR, "prepare")
     stored = [stored_as(node) for node in sink.src]
     results, wanted = stored[: len(destinations)], stored[len(destinations) :]
-    buffers = choose_buffers(results)
-    buffers, stages = fuse_rows(buffers, set(results), target.row_bytes)
+    chosen = limit_buffers(choose_buffers(results), target.max_buffers)
+    buffers, stages = fuse_rows(chosen, set(results), target.row_bytes, target.max_buffers)
     tasks = list(make_tasks(buffers, stages))
     scalars = {variable: number for number, variable in enumerate(variables)}
     steps, sizes, slot_of = order(tasks, results, destinations, slot_count, scalars)

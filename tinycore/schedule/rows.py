@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 
 from tinycore.ir.graph import toposort
 from tinycore.ir.ops import ELEMENTWISE, MOVEMENT, Ops
 from tinycore.ir.shape import shape_of, spans_of
 from tinycore.ir.uop import UOp
+from tinycore.schedule.buffer_limit import inputs_of, most_inputs
 from tinycore.schedule.fusion import BUFFER_VIEWS, OWN_KERNEL, operands, stored_as
 from tinycore.schedule.movement import reshape_groups
 from tinycore.symbolic.sizes import capacity, max_shape
@@ -111,9 +112,9 @@ def _row_sizes(node: UOp, axes: Axes, rows: Container[int]) -> list[int]:
 
 
 class _Fuser:
-    def __init__(self, buffers: Sequence[UOp], row_bytes: int) -> None:
+    def __init__(self, buffers: Sequence[UOp], row_bytes: int, max_buffers: int | None) -> None:
         known = set(buffers)
-        self.row_bytes = row_bytes
+        self.row_bytes, self.max_buffers = row_bytes, max_buffers
         self.surveys = {node: _Survey(node, known) for node in buffers}
         self.readers: defaultdict[UOp, list[UOp]] = defaultdict(list)
         for node, survey in self.surveys.items():
@@ -155,6 +156,12 @@ class _Fuser:
                 return False
         return True
 
+    def reads_too_many(self, members: Collection[UOp]) -> bool:
+        if self.max_buffers is None:
+            return False
+        inputs = {x for member in members for x in inputs_of(member, self.surveys)}
+        return len(inputs.difference(members)) > most_inputs(self.max_buffers)
+
     def join(self, node: UOp) -> bool:
         """Make `node` a stage of the kernel that reads it, if there is just one and that pays."""
         if node.op in OWN_KERNEL or not self.readers[node] or capacity(shape_of(node)) == 0:
@@ -173,17 +180,19 @@ class _Fuser:
         # With nothing left in a row, the buffer was meant to end a long kernel.
         if only_maps and len(group.members) == 1 and rows == group.rows:
             return False
+        if self.reads_too_many(members):
+            return False
         group.rows, group.members, self.groups[node] = rows, members, group
         return True
 
 
 def fuse_rows(
-    buffers: Sequence[UOp], results: Container[UOp], row_bytes: int
+    buffers: Sequence[UOp], results: Container[UOp], row_bytes: int, max_buffers: int | None = None
 ) -> tuple[list[UOp], dict[UOp, Axes]]:
     """The nodes that still get a buffer, and the row axes of each that became a stage."""
     if not row_bytes or len(buffers) < 2:
         return list(buffers), {}
-    fuser = _Fuser(buffers, row_bytes)
+    fuser = _Fuser(buffers, row_bytes, max_buffers)
     for node in reversed(buffers):
         if node in results or not fuser.join(node):
             fuser.start_group(node)

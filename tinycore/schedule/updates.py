@@ -60,25 +60,26 @@ def _merge(runs: Sequence[Run]) -> Run:
     return Run(kernel, tuple(slots), ())
 
 
-def _joins(step: Run, runs: Sequence[Run]) -> bool:
+def _joins(step: Run, runs: Sequence[Run], limit: int) -> bool:
     """It must share a buffer with them, and not write one of theirs: stores have no order."""
     used = {slot for run in runs for slot in run.buffers}
     return (
         step.kernel.graph.src[1] is runs[0].kernel.graph.src[1]
         and step.buffers[0] not in used
         and not used.isdisjoint(step.buffers)
-        and len(used.union(step.buffers)) <= _MAX_BUFFERS
+        and len(used.union(step.buffers)) <= limit
     )
 
 
-def merge_updates(steps: Sequence[Step]) -> list[Step]:
+def merge_updates(steps: Sequence[Step], max_buffers: int | None = None) -> list[Step]:
+    limit = min(max_buffers or _MAX_BUFFERS, _MAX_BUFFERS)
     kernels = {step.kernel for step in steps if isinstance(step, Run)}
     updates = set(filter(_is_update, kernels))
     batches: list[Step | list[Run]] = []
     for step in steps:
         if not isinstance(step, Run) or step.kernel not in updates:
             batches.append(step)
-        elif batches and isinstance(runs := batches[-1], list) and _joins(step, runs):
+        elif batches and isinstance(runs := batches[-1], list) and _joins(step, runs, limit):
             runs.append(step)
         else:
             batches.append([step])
