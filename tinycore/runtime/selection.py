@@ -47,11 +47,19 @@ def _best_device() -> str:
     ranked, reasons = [], []
     for name in _backend_names():
         try:
-            if (priority := plugins.backend(name).priority) >= 0 and plugins.probe(name):
+            if (priority := plugins.backend(name).priority) >= 0:
                 ranked.append((priority, plugins.backend(name).name))
         except DeviceError as error:
             reasons.append(f"; {error}")
-    best = max(ranked, default=(0, REFERENCE))[1]
+    best = REFERENCE
+    for _, name in sorted(set(ranked), reverse=True):  # a probe may load drivers, which is slow
+        try:
+            plugins.probe(name)
+        except DeviceError as error:
+            reasons.append(f"; {error}")
+        else:
+            best = name
+            break
     if best == REFERENCE:
         print(
             "tinycore: using the reference device PYTHON, which is slow. The package tinygrad_cpu "
