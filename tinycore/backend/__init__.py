@@ -24,6 +24,7 @@ from tinycore.backend.contract import (
 from tinycore.backend.device_spec import DeviceSpec
 from tinycore.backend.elf import load_elf
 from tinycore.backend.fingerprint import source_fingerprint
+from tinycore.backend.gpu import GPUCompiler
 from tinycore.backend.hcq.device import HCQDevice
 from tinycore.backend.hcq.memory import Allocation, Signal
 from tinycore.backend.hcq.queue import ArgumentLayout, Arguments, CommandQueue, HCQProgram
@@ -83,6 +84,7 @@ __all__ = [
     "Dot",
     "HCQDevice",
     "HCQProgram",
+    "GPUCompiler",
     "Kernel",
     "LLVMGPURenderer",
     "LLVMRenderer",

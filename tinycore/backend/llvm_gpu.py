@@ -36,7 +36,7 @@ class LLVMGPURenderer(LLVMRenderer):
 
     @abstractmethod
     def workgroup_op(self, node: UOp) -> str | None:
-        """Emit a BARRIER, FETCH, EXCHANGE, LOAD_MATRIX or MMA. Returns its result's name, if any."""
+        """Emit a BARRIER, FETCH, EXCHANGE, LOAD_MATRIX or MMA. Returns the name of any result."""
 
     def value(self, node: UOp) -> str:
         """The name of a value that has been rendered."""

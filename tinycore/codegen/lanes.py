@@ -29,12 +29,12 @@ def shuffle(a: UOp, b: UOp, picks: Iterable[int]) -> UOp:
 
 
 def pack(scalars: Sequence[UOp]) -> UOp:
-    """The vector of `scalars`: the one that they came from, if they are all of it in order."""
+    """The vector of `scalars`: a part of the one that they came from, if there is one."""
     first = scalars[0]
     if len(scalars) == 1:
         return first
-    if first.op is Ops.SHUFFLE and list(scalars) == unpack(first.src[0]):
-        return first.src[0]
+    if all(x.op is Ops.SHUFFLE and x.src == first.src for x in scalars):
+        return shuffle(*first.src, [x.arg[0] for x in scalars])
     if first.op is Ops.CONST and all(x is first for x in scalars):
         return broadcast(first, len(scalars))
     return UOp(Ops.PACK, first.dtype.vec(len(scalars)), tuple(scalars))

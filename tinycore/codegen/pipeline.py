@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from tinycore.codegen.carries import make_carries
+from tinycore.codegen.coalesce import coalesce
 from tinycore.codegen.decompose import decompose
 from tinycore.codegen.dots import use_dots
 from tinycore.codegen.indexes import choose_index_widths
+from tinycore.codegen.launch import fit_launch
 from tinycore.codegen.linearize import LinearKernel, linearize
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.peel import peel
@@ -35,9 +37,11 @@ def lower(
     nest = LoopNest(kernel.graph, choices)
     schedule(nest)
     graph = _checked(nest.graph, Level.KERNEL, "the target's schedule")
+    graph = _checked(fit_launch(graph, target), Level.KERNEL, "fitting the launch")
     graph = _checked(peel(graph, nest.peeled), Level.KERNEL, "peel")
     graph = _checked(make_carries(graph), Level.KERNEL, "carries")
     graph = _checked(unroll(graph), Level.KERNEL, "unroll")
+    graph = _checked(coalesce(graph, target), Level.KERNEL, "coalesce")
     graph = _checked(choose_index_widths(vectorize(graph), target), Level.PROGRAM, "vectors")
     graph = _checked(use_dots(graph, target), Level.PROGRAM, "dots")
     graph = _checked(decompose(graph, target), Level.PROGRAM, "decompose")

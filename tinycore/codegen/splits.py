@@ -32,8 +32,13 @@ def buffers_read(graph: UOp) -> frozenset[int]:
     return frozenset(node.arg[0] for node in toposort(graph) if node.op is Ops.PARAM)
 
 
-def with_workspace(kernel: Kernel, workspace: UOp, first: UOp, second: UOp, role: str) -> Split:
-    """`workspace` is the PARAM after the kernel's own in both graphs. `role` names the first."""
+def with_workspace(
+    kernel: Kernel, workspace: UOp, first: UOp, second: UOp, role: str, first_works: bool = False
+) -> Split:
+    """`workspace` is the PARAM after the kernel's own in both graphs. `role` names the first.
+
+    The kernel's work is counted with the second, unless `first_works`.
+    """
     params = (node for node in toposort(first) if node.op is Ops.PARAM)
     moved = {x: param(0 if x is workspace else x.arg[0] + 1, x.dtype, x.arg[1:]) for x in params}
     wider = dataclasses.replace(kernel, buffer_count=kernel.buffer_count + 1)
@@ -41,8 +46,7 @@ def with_workspace(kernel: Kernel, workspace: UOp, first: UOp, second: UOp, role
         wider, graph=simplify(substitute(first, moved)), name=f"{kernel.name}_{role}"
     )
     last = dataclasses.replace(wider, graph=simplify(second))
-    # The work is counted with the one that does most of it.
-    if role == "parts":
+    if first_works:
         last = dataclasses.replace(last, flops=0, traffic=0)
     else:
         helper = dataclasses.replace(helper, flops=0, traffic=0)
@@ -62,7 +66,12 @@ def split_fold(kernel: Kernel, loop: UOp, parts: int) -> Split:
     piece = replace_ranges(total, {loop: (part * run + inner, [inner])})
     joined = substitute(kernel.graph, {total: fold(total.arg, load(workspace, position), part)})
     return with_workspace(
-        kernel, workspace, end(store(workspace, position, piece), part, *outputs), joined, "parts"
+        kernel,
+        workspace,
+        end(store(workspace, position, piece), part, *outputs),
+        joined,
+        "parts",
+        first_works=True,
     )
 
 

@@ -31,6 +31,7 @@ class Ops(IntEnum):
     SCAN = auto()  # x; (op, axis): the inclusive running reduction
     GATHER = auto()  # x, one position tensor for each axis of x
     SCATTER = auto()  # base, values, one position tensor for each axis of base; op, or None to set
+    # (STORE also sets, and promises that no two writes meet)
     ARGSORT = auto()  # unsigned keys: the stable ascending order along the last axis
     RANK = auto()  # digits; their count: where a stable sort along the last axis puts each
     CUSTOM = auto()  # base, *inputs; the text of a kernel that writes base and reads those

@@ -346,7 +346,9 @@ def positions(x: UOp) -> Fault:
 def scatter(x: UOp) -> Fault:
     if x.src[1].dtype is not x.dtype:
         return "the values must have the base's dtype"
-    return _unless(x.arg is None or _is_reduction(x.arg), "the arg is a reduction or None")
+    return _unless(
+        x.arg in (None, Ops.STORE) or _is_reduction(x.arg), "the arg is a reduction, None or STORE"
+    )
 
 
 @_tensor.rule(_node({Ops.ARGSORT, Ops.RANK}))

@@ -52,11 +52,10 @@ def split_steps(
         if not steady.issuperset(read) or step.scalars:
             result.temporaries[workspace] = split.workspace_bytes
             result.steps.append(Run(split.first, (workspace, *step.buffers), step.scalars))
-        elif workspace == (
-            workspace := shared.setdefault(
-                (split.first.graph, *(step.buffers[i] for i in read)), workspace
-            )
-        ):
+        elif (key := (split.first.graph, *(step.buffers[i] for i in read))) in shared:
+            workspace = shared[key]
+        else:
+            shared[key] = workspace
             result.packed[workspace] = split.workspace_bytes
             result.sources.update(step.buffers[i] for i in read)
             given = (slot if i in read else workspace for i, slot in enumerate(step.buffers))

@@ -53,7 +53,7 @@ def make_schedule(
     destinations = sink.arg
     if options().SPEC:
         verify(sink, Level.TENSOR, "building the graph")
-    sink = prepare(sink)
+    sink = prepare(sink, target)
     if options().SPEC:
         verify(sink, Level.TENSOR, "prepare")
     stored = [stored_as(node) for node in sink.src]

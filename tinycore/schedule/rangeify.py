@@ -22,10 +22,11 @@ from tinycore.ir.loops import (
     scratch,
     store,
 )
-from tinycore.ir.ops import ELEMENTWISE, MOVEMENT, Ops, RangeKind
+from tinycore.ir.ops import ELEMENTWISE, MOVEMENT, REDUCTIONS, Ops, RangeKind
 from tinycore.ir.shape import Shape, param, shape_of
 from tinycore.ir.uop import TRUE, Size, UOp, alu, as_node, const
 from tinycore.schedule.movement import Position, flatten, inside, source_position
+from tinycore.schedule.sorting import DISTINCT
 from tinycore.symbolic.simplify import simplify
 from tinycore.symbolic.sizes import capacity, clamp, max_shape
 
@@ -158,7 +159,9 @@ class _Builder:
         trial = self.ranges(shape)
         direct = {simplify(self.value(place, trial)) for place in places}
         position = tuple(
-            at if at in direct or size == 1 else self.range(size, RangeKind.SERIAL)
+            at
+            if at in direct or size == 1 or node.arg is DISTINCT
+            else self.range(size, RangeKind.SERIAL)
             for at, size in zip(trial, shape)
         )
         target = tuple([simplify(self.value(place, position)) for place in places])
@@ -166,7 +169,7 @@ class _Builder:
         loops = [at for at in position if at.op is Ops.RANGE]
         buffer = after(buffer, *(loop for loop in loops if kind_of(loop) is RangeKind.SERIAL))
         value = self.value(values, position)
-        if node.arg is not None:
+        if node.arg in REDUCTIONS:
             value = alu(node.arg, load(buffer, offset), value)
         return end(store(buffer, offset, value, inside(target, shape_of(base))), *loops)
 

@@ -170,7 +170,11 @@ class Linear(Assembly):
         weights = softmax(scores, [last], zero_if_masked=bool(masks))
         if dropout_p:
             dropped = self._derive(weights, key, *masks).dropout(dropout_p)
-            return dropped._derive(_matmul(dropped.uop, values).cast(dtype), value)
+            weights = dropped.uop
+        # Rounded as PyTorch's fused attention rounds them, which also lets tensor cores take them.
+        weights = weights.cast(dtype).cast(working) if dtype.bits == 16 else weights
+        if dropout_p:
+            return dropped._derive(_matmul(weights, values).cast(dtype), value)
         return self._derive(_matmul(weights, values).cast(dtype), key, value, *masks)
 
     def newton_schulz(self, steps: int, params: Sequence[float], eps: float = 1e-07) -> Self:
