@@ -71,6 +71,31 @@ def _new_backend(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _check(arguments: argparse.Namespace) -> int:
+    from tinycore.testing import command  # the other commands should not wait for it to load
+
+    only = [name for names in arguments.only for name in names.split(",") if name]
+    if arguments.list:
+        return command.list_checks(arguments.quick, only)
+    return command.check(arguments.device, arguments.quick, only, arguments.exit_first)
+
+
+def _add_check(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    check = commands.add_parser("check", help="run the conformance kit on a device")
+    check.add_argument("device", metavar="DEVICE", nargs="?", help="as DEV spells it")
+    check.add_argument("--quick", action="store_true", help="a part of every level")
+    check.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="levels or checks, with commas and wildcards, as in ops,tiles/matmul-*",
+    )
+    check.add_argument("--list", action="store_true", help="name the checks and run none")
+    check.add_argument("-x", "--exit-first", action="store_true", help="stop at a failure")
+    check.set_defaults(run=_check)
+
+
 def _add_plugin_commands(
     commands: argparse._SubParsersAction[argparse.ArgumentParser],
 ) -> dict[plugins.Entry, str]:
@@ -95,6 +120,7 @@ def _run(argv: Sequence[str]) -> int:
     new = commands.add_parser("new-backend", help="write a back end's package into this folder")
     new.add_argument("name", metavar="NAME", help="of the device; the package is tinycore_NAME")
     new.set_defaults(run=_new_backend)
+    _add_check(commands)
     failed = _add_plugin_commands(commands)
     if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
         cause = "; ".join(failed.values()) or "plugins such as tinycore_models add more"
