@@ -94,11 +94,12 @@ def _freed(queue: _Queue) -> None:
 
 
 def _offsets(queue: _Queue) -> None:
+    """The core's temporaries lie at multiples of 256 bytes in one allocation."""
     x, both = queue.new(3 * ITEMS)
     handle, start = both.region
-    regions = [Region(handle, start + _BYTES + 192), Region(handle, start + 64)]
+    regions = [Region(handle, start + _BYTES + 768), Region(handle, start + 256)]
     queue.device.launch(queue.loaded, regions, [7])
-    x[ITEMS + 48 :][:ITEMS] = _step(x[16:][:ITEMS], 7)
+    x[ITEMS + 192 :][:ITEMS] = _step(x[64:][:ITEMS], 7)
     queue.expect("a launch on two parts of one allocation", both, x)
 
 
