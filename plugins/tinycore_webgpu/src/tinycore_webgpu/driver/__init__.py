@@ -1,0 +1,1 @@
+"""Finds adapters and runs shaders on them, through `wgpu`."""

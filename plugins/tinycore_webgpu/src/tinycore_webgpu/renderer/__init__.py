@@ -1,0 +1,1 @@
+"""Writes a lowered kernel as a WGSL compute shader."""

@@ -1,0 +1,131 @@
+"""What WGSL and its drivers lack, seen through tensors and compared with NumPy."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tinycore import Tensor, TinyJit, Variable, dtypes
+from tinycore.backend import DeviceError
+
+pytestmark = pytest.mark.usefixtures("device")
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture
+def limit(device, monkeypatch):
+    """Tightens the limits of shaders. Each test that does so has shapes of its own."""
+
+    def limit(**changes):
+        compiler = device.compiler
+        monkeypatch.setattr(compiler, "limits", dataclasses.replace(compiler.limits, **changes))
+        monkeypatch.setattr(compiler, "fingerprint", f"{compiler.fingerprint} {changes}")
+
+    return limit
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16"])
+def test_work_items_that_share_a_word_keep_each_others_stores(dtype):
+    x = rng.integers(0, 100, (301, 203)).astype(dtype)
+    assert_array_equal(Tensor(x).T.contiguous().numpy(), x.T)
+    t = Tensor(x).realize()
+    t[:, 1::3] = Tensor(x[::-1, 1::3].copy())
+    x[:, 1::3] = x[::-1, 1::3].copy()
+    assert_array_equal(t.numpy(), x)
+
+
+def test_the_driver_does_not_simplify_floats():
+    x = np.float32([np.nan, np.inf, -np.inf, -0.0, 0.0, 1e-3, 3, 3e38])
+    formulas = [
+        lambda a: a * 0,
+        lambda a: a + 0,
+        lambda a: a - a,
+        lambda a: a + -a,
+        lambda a: a / a,
+        lambda a: a + 1e8 - 1e8,
+        lambda a: a * 4 * 0.25,
+        lambda a: -a,
+        lambda a: (a != a) * 1.0,
+        lambda a: ~(a < 1) * 1.0,
+    ]
+    got = Tensor.stack(*(formula(Tensor(x)) for formula in formulas)).numpy()
+    with np.errstate(all="ignore"):
+        expected = np.stack([formula(x) for formula in formulas])
+    assert_array_equal(got, expected)
+    assert_array_equal(np.signbit(got[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+def test_transcendentals_are_as_exact_as_on_the_cpu():
+    x = np.concatenate([rng.uniform(0, 80, 500), 10 ** rng.uniform(-30, 30, 500)]).astype(
+        np.float32
+    )
+    for name, given in (("exp", x[:500]), ("log", x), ("sin", x), ("tanh", x)):
+        expected = getattr(np, name)(given.astype(np.float64))
+        assert_allclose(getattr(Tensor(given), name)().numpy(), expected, rtol=4 * 2.0**-23)
+
+
+def test_more_tensors_than_a_shader_can_bind():
+    arrays = rng.normal(size=(20, 5)).astype(np.float32)
+    assert_array_equal(Tensor.stack(*map(Tensor, arrays)).numpy(), arrays)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int64"])
+def test_a_tensor_larger_than_a_binding_is_read_and_written(limit, dtype):
+    limit(binding_bytes=1024)
+    x = rng.integers(-50, 50, 2728 // np.dtype(dtype).itemsize).astype(dtype)
+    assert_array_equal((Tensor(x).flip(0) + Tensor(x[:1])).numpy(), x[::-1] + x[:1])
+
+
+def test_too_many_bindings_are_refused_by_name(limit):
+    limit(binding_bytes=1024)
+    with pytest.raises(DeviceError, match="WEBGPU cannot run .* 10 bindings"):
+        (Tensor(np.zeros(1237, np.float32)) + 1).realize()
+
+
+def test_float64_is_moved_and_cast_but_not_computed():
+    x = rng.normal(size=(4, 3))
+    assert_array_equal(Tensor(x).T.float().double().numpy(), x.T.astype(np.float32))
+    with pytest.raises(DeviceError, match="WEBGPU.* has no float64 arithmetic"):
+        Tensor(x).exp().realize()
+
+
+def test_scalars_of_every_type_reach_their_launch():
+    longs, floats = Tensor(np.int64([1, -1])).realize(), Tensor([1.0, -1.0]).realize()
+    numbers = [3, 2**40, -(2**50), 2**33 + 7, -1] * 30  # more than one submission holds
+    results = [((longs + n).realize(), (floats * float(n)).realize()) for n in numbers]
+    for n, (added, scaled) in zip(numbers, results):
+        assert added.tolist() == [n + 1, n - 1]
+        assert_array_equal(scaled.numpy(), np.float32([n, -n]))
+    for n in numbers[:5]:
+        assert Tensor.full((2,), n / 3, dtype=dtypes.float64).contiguous().tolist() == [n / 3] * 2
+
+
+def test_a_replay_takes_new_tensors_and_sizes():
+    step = TinyJit(lambda x, n: x[:n].sum().realize())
+    for n in range(1, 7):
+        x = rng.integers(0, 9, 8, np.int32)
+        assert step(Tensor(x).realize(), Variable("n", 1, 8).bind(n)).item() == x[:n].sum()
+
+
+@pytest.fixture
+def one_work_item(device, monkeypatch):
+    """Without a schedule, a sum is one long loop."""
+    if device.compiler.limits.loop_steps is None:
+        pytest.skip("only llvmpipe limits the steps of loops")
+    monkeypatch.setattr(device.compiler, "schedule", lambda nest: None)
+    monkeypatch.setattr(device.compiler, "split", lambda kernel, constants: None)
+    monkeypatch.setattr(device.compiler, "fingerprint", f"{device.compiler.fingerprint} plain")
+
+
+@pytest.mark.parametrize("shape", [(65_537,), (1_000_003,), (1201, 397)])
+def test_loops_of_more_steps_than_the_driver_allows(one_work_item, shape):
+    x = rng.integers(0, 100, shape, np.int32)
+    assert_array_equal(Tensor(x).sum(-1).numpy(), x.sum(-1))
+
+
+def test_loops_that_the_driver_cuts_short_are_an_error_and_the_device_works_on(one_work_item):
+    x = rng.integers(0, 100, 4_300_001, np.int32)
+    with pytest.raises(DeviceError, match="cut the loops of reduce_4300001 short"):
+        Tensor(x).sum().item()
+    assert Tensor(x[:4_100_001]).sum().item() == x[:4_100_001].sum()
