@@ -29,6 +29,7 @@ class Architecture:
             ops=LLVM_OPS,
             storage_dtypes=frozenset([dtypes.float16]),
             index_bits=32,
+            row_bytes=1 << 18,
             parallelism=multiprocessors or self.multiprocessors,
             max_grid=(2**31 - 1, 65535, 65535),
             max_workgroup=1024,

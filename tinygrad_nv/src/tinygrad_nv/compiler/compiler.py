@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from tinycore.backend import (
-    Compiler,
     DeviceError,
+    GPUCompiler,
     LinearKernel,
     Program,
     compile_llvm,
@@ -24,7 +24,7 @@ _FOLDERS = [Path(__file__).parent.parent / name for name in ("compiler", "render
 _CUDA_FLAGS = ("--fmad=false", "-w")  # only a MULADD may fuse
 
 
-class NVCompiler(Compiler):
+class NVCompiler(GPUCompiler):
     """Its binaries are packed `Code`. That has a cubin if `cubin` is set, or if the source is CUDA
     C++, whose PTX is often too new for the driver.
     """

@@ -186,7 +186,7 @@ def _wmma_transfer(file: Operands, operands: Sequence[str], *groups: str) -> Ste
         require_whole_warps(threads)
         active, lanes = threads.active, threads.active % WARP
         starts, strides = threads.of_active(address(threads)), threads.of_active(stride(threads))
-        check_alignment(starts, 32, "a matrix's")
+        check_alignment(starts, 4 * len(elements(registers)), "a matrix's")
         check_alignment(strides * size, 16, "a matrix row's")
         addresses = (starts[:, None] + (outer[lanes] * strides[:, None] + inner[lanes]) * size).T
         if role == "d":
