@@ -4,11 +4,18 @@ import pytest
 
 os.environ.setdefault("SPEC", "1")
 
+from model_gpus import TARGETS, open_model
+
 from tinycore import Context
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--devices",
+        default="PYTHON,CPU",
+        help=f"the devices to test on: any DEV, or the made-up GPUs {', '.join(TARGETS)}",
+    )
 
 
 def pytest_configure(config):
@@ -20,8 +27,17 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "slow" not in item.keywords]
 
 
-@pytest.fixture(params=["PYTHON", "CPU"])
+def pytest_generate_tests(metafunc):
+    own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    named = any("device" in (x.replace(",", " ").split() if isinstance(x, str) else x) for x in own)
+    if "device" in metafunc.fixturenames and not named:
+        names = metafunc.config.getoption("--devices").split(",")
+        metafunc.parametrize("device", names, indirect=True)
+
+
+@pytest.fixture
 def device(request):
     """Runs a test with each device as the default."""
-    with Context(DEV=request.param):
-        yield request.param
+    name = open_model(request.param) if request.param in TARGETS else request.param
+    with Context(DEV=name):
+        yield name

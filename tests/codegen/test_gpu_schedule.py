@@ -127,7 +127,7 @@ def test_a_deep_contraction_with_few_results_is_split(gpu):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("options", [dict(padding=1), dict(stride=2), dict(padding=1, groups=12)])
+@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2}, {"padding": 1, "groups": 12}])
 def test_convolutions(gpu, dtype, options):
     x, w = (
         normal(2, 12, 9, 11, dtype=dtype),

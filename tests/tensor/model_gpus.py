@@ -34,7 +34,7 @@ def copies(factor, total):
 
 
 PAIRS = [(dtypes.half, dtypes.float), (dtypes.bfloat16, dtypes.float), (dtypes.int8, dtypes.int)]
-COMMON = dict(ops=ELEMENTWISE, index_bits=32, access_bytes=16, row_bytes=1 << 18)
+COMMON = {"ops": ELEMENTWISE, "index_bits": 32, "access_bytes": 16, "row_bytes": 1 << 18}
 LARGE = dict(max_grid=(1 << 20,) * 3, max_workgroup=1024, shared_bytes=49152, **COMMON)
 TARGETS = {
     "small": Target(

@@ -69,7 +69,7 @@ def _places_by_digit(digits: UOp, count: int) -> UOp:
 
 
 def _sorted(keys: UOp, order: UOp, bits: int) -> tuple[UOp, UOp]:
-    """The keys, which have that many bits, in ascending order, and `order` moved along with them."""
+    """The keys, which have that many bits, in ascending order, and `order` moved likewise."""
     width = -(-bits // -(-bits // _DIGIT_BITS))
     for shift in range(0, bits, width):
         places = _places_by_digit((keys >> shift).cast(dtypes.int32) & (1 << width) - 1, 1 << width)

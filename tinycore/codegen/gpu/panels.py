@@ -173,7 +173,7 @@ class Panel:
         return group(*effects)
 
     def fragment(self, ready: UOp, stage: Size, side: Size, k: Size, layout: Layout) -> list[UOp]:
-        """This lane's elements of the matrix that starts at (side, k), once `ready` has happened."""
+        """This lane's elements of the matrix that starts at (side, k), read after `ready`."""
         buffer, lane = after(self.buffer, ready), self.team.item
         if not self.shape.swizzled:
             i, j = offset_of(layout.lanes, lane)
