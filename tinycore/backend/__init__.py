@@ -11,6 +11,7 @@ from tinycore.backend.contract import (
     Copy,
     Device,
     DeviceError,
+    Disassembles,
     Launch,
     MapsHostMemory,
     Program,
@@ -50,6 +51,7 @@ from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.splits import Split, buffers_read, pack_right, split_fold
 from tinycore.codegen.stages import block_rows, find_stages, row_loops
 from tinycore.codegen.winograd import Window, find_window, winograd
+from tinycore.codegen.words import in_words
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.graph import toposort
 from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of
@@ -81,6 +83,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "DeviceSpec",
+    "Disassembles",
     "Dot",
     "HCQDevice",
     "HCQProgram",
@@ -127,6 +130,7 @@ __all__ = [
     "find_window",
     "hookimpl",
     "host_cpu",
+    "in_words",
     "kind_of",
     "llvm_type",
     "llvm_version",

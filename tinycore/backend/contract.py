@@ -211,6 +211,13 @@ class TimesReplays(Protocol):
 
 
 @runtime_checkable
+class Disassembles(Protocol):
+    """A compiler that can show its machine code. `DEBUG=4` prints it after the source."""
+
+    def disassemble(self, program: Program) -> str: ...
+
+
+@runtime_checkable
 class CopiesFromPeers(Protocol):
     """A device that can read some other devices' memory. Otherwise the core goes by the host."""
 

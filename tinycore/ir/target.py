@@ -48,6 +48,8 @@ class Target:
     """
     storage_dtypes: frozenset[DType] = frozenset()
     """Narrow floats that it can only load, store, select, bitcast, and cast to and from float32."""
+    float32_ops: frozenset[Ops] = frozenset()
+    """Transcendental ops that the renderer handles in float32 only."""
     flushes_subnormals: bool = False
     """Whether arithmetic may take a subnormal float32 for zero, as an operand or a result."""
     division_ulps: float = 0

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tinycore.backend.contract import (
     Command,
     Copy,
+    Disassembles,
     Launch,
     Program,
     Region,
@@ -199,6 +200,8 @@ class CommandList:
             print(
                 to_text(kernel.graph), *[program.source] * (debug >= 4), sep="\n", file=sys.stderr
             )
+            if debug >= 4 and isinstance(compiler := self._device.compiler, Disassembles):
+                print(compiler.disassemble(program), file=sys.stderr)
         if debug >= 2:
             values = {
                 x: int(value) for x, value in zip(kernel.variables, scalars) if x.dtype is index

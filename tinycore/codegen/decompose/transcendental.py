@@ -51,6 +51,8 @@ class _Context:
 def expand(ctx: _Context, x: UOp) -> UOp | None:
     if x.op in ctx.target.ops:
         return None
+    if x.dtype.bits == 32 and x.op in ctx.target.float32_ops:
+        return None
     if x.dtype.bits < 32:
         return alu(x.op, *(src.cast(dtypes.float32) for src in x.src)).cast(x.dtype)
     if x.op is Ops.POW:
