@@ -20,7 +20,7 @@ def launch(ptx, name, grid, block, *arguments, **settings):
 
 
 def module_of(body):
-    """A kernel `test(data)`. %data is the buffer, %me the thread, and `tile` 4 KiB that are shared."""
+    """A kernel `test(data)`. %data is the buffer, %me the thread, and `tile` is shared."""
     return f"""
     .version 8.4
     .target sm_89

@@ -50,7 +50,7 @@ def test_wrong_operands_are_named(line, reason):
 
 @pytest.mark.parametrize("text", ["", "\x7fELF", module_of("")[:-1], module_of("") + ".func f;"])
 def test_text_that_is_no_module_is_refused(text):
-    with pytest.raises(SimulatorError, match="PTX|unknown declaration"):
+    with pytest.raises(SimulatorError, match=r"PTX|unknown declaration"):
         Module(text)
 
 
@@ -144,7 +144,7 @@ def test_the_barrier_of_one_block_does_not_order_another():
 )
 def test_a_copy_is_unfinished_until_its_group_is_waited_for(early, use):
     run(PLACES + early + "cp.async.wait_all;" + use)
-    with pytest.raises(Race, match="unfinished cp.async"):
+    with pytest.raises(Race, match=r"unfinished cp\.async"):
         run(PLACES + early + use)
 
 
@@ -187,9 +187,9 @@ def test_an_endless_loop_hangs():
 def test_a_warps_instruction_needs_the_whole_warp(line):
     run(f"setp.lt.u32 %p0, %me, 32; @%p0 {line}")
     run(line, block=32)
-    with pytest.raises(SimulatorError, match="takes no part|only some threads"):
+    with pytest.raises(SimulatorError, match=r"takes no part|only some threads"):
         run(f"setp.lt.u32 %p0, %me, 48; @%p0 {line}")
-    with pytest.raises(SimulatorError, match="takes no part|only some threads"):
+    with pytest.raises(SimulatorError, match=r"takes no part|only some threads"):
         run(line, block=48)
 
 

@@ -42,6 +42,11 @@ def _binary(name: str, kind: str) -> Formula:
     return _BINARY[name], kind, (kind, kind)
 
 
+@formula(r"(min|max)\.relu\.s32")
+def _rectified(name: str) -> Formula:
+    return lambda a, b: np.maximum(_BINARY[name](a, b), 0), "s32", ("s32", "s32")
+
+
 @formula(r"(neg|abs)\.(s16|s32|s64)")
 @formula(r"(not)\.(b16|b32|b64|pred)")
 def _unary(name: str, kind: str) -> Formula:
