@@ -49,6 +49,11 @@ def block(norm: Function, attention: Function, gelu: Function) -> Function:
     return forward
 
 
+def method(name: str) -> Function:
+    """Looked up on the tensor, so that it serves any library with tinygrad's API."""
+    return lambda x, *others, **settings: getattr(x, name)(*others, **settings)
+
+
 def torch_gelu(x: torch.Tensor) -> torch.Tensor:
     return F.gelu(x, approximate="tanh")
 
@@ -103,7 +108,7 @@ OPS = [
     Op(
         "transformer block",
         [(4, 128, 512), (512, 1536), (512, 512), (512, 2048), (2048, 512)],
-        block(Tensor.layernorm, Tensor.scaled_dot_product_attention, Tensor.gelu),
+        block(*map(method, ("layernorm", "scaled_dot_product_attention", "gelu"))),
         block(torch_norm, F.scaled_dot_product_attention, torch_gelu),
     ),
 ]

@@ -1,0 +1,157 @@
+"""Memory objects and one in-order command queue on an OpenCL device."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from tinycore.backend import CachingAllocator, Compiler, Device, DeviceError, Program, Region
+
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.OUT_OF_RESOURCES,
+)
+_MOST_QUEUED = 1024
+"""Commands. A queue has no bound of its own, and each keeps its freed memory objects alive."""
+
+
+class Loaded(NamedTuple):
+    """A built kernel, with the sizes to launch it with."""
+
+    kernel: cl.Kernel
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+
+
+class OpenCLDevice(Device):
+    """A handle is a memory object. The queue's order makes it safe to reuse one at once."""
+
+    def __init__(self, device: cl.Device, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self._device = device
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._queued = 0
+        self._milestone: cl.Event | None = None
+        with self._doing("open it"):
+            self._context = cl.Context([device])
+            profiling = cl.command_queue_properties.PROFILING_ENABLE
+            self._queue = cl.CommandQueue(self._context, device, profiling)
+        self._options = ["-cl-std=CL1.2"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._allocator = CachingAllocator(
+            self._create, cl.Buffer.release, device.global_mem_size // 8
+        )
+
+    @contextlib.contextmanager
+    def _doing(self, what: str) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise DeviceError("OpenCL does not survive a fork; start processes with `spawn`")
+        try:
+            yield
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.name} failed to {what}: {error}") from error
+
+    def _create(self, nbytes: int) -> cl.Buffer:
+        """Drivers find the memory at its first use, so use it now, while the cache can help."""
+        if nbytes > self._device.max_mem_alloc_size:
+            raise MemoryError
+        try:
+            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+            cl.enqueue_migrate_mem_objects(self._queue, [memory], undefined)
+        except cl.Error as error:
+            if error.code not in _OUT_OF_MEMORY:
+                raise
+            self._queue.finish()  # memory that was released is free only once its work is done
+            raise MemoryError from error
+        return memory
+
+    def allocate(self, nbytes: int) -> cl.Buffer:
+        with self._doing("allocate memory"):
+            return self._allocator.allocate(nbytes)
+
+    def free(self, handle: cl.Buffer, nbytes: int) -> None:
+        if os.getpid() == self._process:
+            self._allocator.free(handle, nbytes)
+
+    def copy_in(self, destination: Region, source: memoryview) -> None:
+        if source.nbytes:
+            with self._doing("copy from the host"):
+                cl.enqueue_copy(
+                    self._queue, destination.handle, source, dst_offset=destination.offset
+                )
+
+    def copy_out(self, destination: memoryview, source: Region) -> None:
+        if destination.nbytes:
+            with self._doing("copy to the host"):
+                cl.enqueue_copy(self._queue, destination, source.handle, src_offset=source.offset)
+
+    def copy(self, destination: Region, source: Region, nbytes: int) -> None:
+        if nbytes and destination != source:
+            with self._doing("copy"):
+                offsets = {"dst_offset": destination.offset, "src_offset": source.offset}
+                cl.enqueue_copy(
+                    self._queue, destination.handle, source.handle, byte_count=nbytes, **offsets
+                )
+
+    def load(self, program: Program) -> Loaded:
+        with self._doing(f"build {program.name}"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            built = cl.Program(self._context, program.binary.decode()).build(self._options)
+            kernel = cl.Kernel(built, program.name)
+            most = kernel.get_work_group_info(
+                cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device
+            )
+        if (items := math.prod(program.workgroup)) > most:
+            raise DeviceError(
+                f"{self._device.name} runs {program.name} in workgroups of at most {most} work "
+                f"items, and it needs {items}"
+            )
+        scalars = [np.dtype(dtype.name) for dtype in program.scalar_types]
+        kernel.set_scalar_arg_dtypes([None, np.dtype(np.uint64)] * program.buffer_count + scalars)
+        first, *others = program.grid or (1,)
+        return Loaded(kernel, (first * items, *others), (items, *[1] * len(others)))
+
+    def _enqueue(
+        self, loaded: Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
+    ) -> cl.Event:
+        kernel, *sizes = loaded
+        arguments = [part for region in buffers for part in region]
+        with self._lock:  # a kernel object holds its arguments
+            event = kernel(self._queue, *sizes, *arguments, *scalars, allow_empty_ndrange=True)
+            self._queued += 1
+            if self._queued % (_MOST_QUEUED // 2) == 0:
+                if self._milestone is not None:
+                    self._milestone.wait()
+                self._milestone = event
+        return event
+
+    def launch(
+        self, loaded: Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
+    ) -> None:
+        with self._doing("launch a kernel"):
+            self._enqueue(loaded, buffers, scalars)
+
+    def timed_launch(
+        self, loaded: Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
+    ) -> float:
+        """Launch, wait, and return the seconds by the device's clock."""
+        with self._doing("launch a kernel"):
+            event = self._enqueue(loaded, buffers, scalars)
+            event.wait()
+            return (event.profile.end - event.profile.start) * 1e-9
+
+    def synchronize(self) -> None:
+        with self._doing("finish its work"):
+            self._queue.finish()
