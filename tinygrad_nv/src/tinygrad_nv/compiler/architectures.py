@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from tinycore.backend import LLVM_OPS, DeviceError, Target, dtypes
+from tinygrad_nv.renderer.scalars import POWERS
 from tinygrad_nv.tensor_cores import tensor_cores
 
 
@@ -27,6 +28,7 @@ class Architecture:
         return Target(
             self.name,
             ops=LLVM_OPS,
+            float32_ops=frozenset(POWERS),
             storage_dtypes=frozenset([dtypes.float16]),
             index_bits=32,
             row_bytes=1 << 18,

@@ -57,7 +57,8 @@ class NVCompiler(GPUCompiler):
         return f"{tools.tool_fingerprint('nvcc')} {tools.tool_fingerprint('ptxas')}"
 
     def render(self, kernel: LinearKernel) -> str:
-        return (CUDARenderer if self._cuda else PTXRenderer)(kernel).render()
+        renderer = CUDARenderer if self._cuda else PTXRenderer
+        return renderer(kernel, self._architecture.capability).render()
 
     def compile(self, source: str) -> bytes:
         if self._nvrtc:

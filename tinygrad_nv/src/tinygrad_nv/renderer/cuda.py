@@ -1,20 +1,16 @@
-"""Renders a kernel as CUDA C++ that needs no header. A float16 is held as its bits."""
+"""Renders a kernel as CUDA C++ that needs no header. A float of 16 bits is held as an integer."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinycore.backend import CRenderer, DType, RangeKind, UOp, dtypes
+from tinycore.backend import CRenderer, DType, LinearKernel, Ops, RangeKind, UOp, dtypes
 from tinygrad_nv.renderer import assembly
 from tinygrad_nv.renderer.assembly import Assembly
+from tinygrad_nv.renderer.scalars import CASTS, shortcut
 
 _REGISTER_TYPES = {"h": dtypes.uint16, "r": dtypes.uint32, "l": dtypes.uint64, "f": dtypes.float32}
-_HALF_CASTS = {
-    dtypes.float16: "unsigned short narrowed(float x) "
-    '{ unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
-    dtypes.float32: "float widened(unsigned short x) "
-    '{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }',
-}
+_HELD_AS_BITS = (dtypes.float16, dtypes.bfloat16)
 
 
 class CUDARenderer(CRenderer):
@@ -22,14 +18,45 @@ class CUDARenderer(CRenderer):
     helper_qualifiers = "static __device__ __forceinline__"
     aligned_vectors = True
 
+    def __init__(self, kernel: LinearKernel, capability: int) -> None:
+        super().__init__(kernel)
+        self._capability = capability
+
     def type_name(self, dtype: DType) -> str:
-        return super().type_name(dtypes.uint16 if dtype is dtypes.float16 else dtype)
+        return super().type_name(dtypes.uint16 if dtype in _HELD_AS_BITS else dtype)
+
+    def _statement(self, code: Assembly, results: Sequence[str], arguments: Sequence[str]) -> str:
+        outputs = ", ".join(f'"={letter}"({x})' for letter, x in zip(code.results, results))
+        inputs = ", ".join(
+            f'"{letter}"(({self.type_name(_REGISTER_TYPES[letter])})({x}))'
+            for letter, x in zip(code.arguments, arguments)
+        )
+        clobbers = ' : "memory"' * code.touches_memory
+        return f'("{code.text}" : {outputs} : {inputs}{clobbers});'
+
+    def _inline(self, code: Assembly, *arguments: str) -> list[str]:
+        """Emit `code` where it stands, and return the names of its results."""
+        results = [self.assign(_REGISTER_TYPES[letter]) for letter in code.results]
+        self.emit(f"asm volatile{self._statement(code, results, arguments)}")
+        return results
+
+    def _function(self, name: str, code: Assembly, *arguments: str) -> str:
+        """An expression for `code`, which has one result and no effect."""
+        result, *types = (self.type_name(_REGISTER_TYPES[x]) for x in code.results + code.arguments)
+        parameters = ", ".join(f"{kind} {x}" for kind, x in zip(types, "ab"))
+        body = f"{result} y; asm{self._statement(code, 'y', 'ab')} return y;"
+        self.declare(f"{self.helper_qualifiers} {result} {name}({parameters}) {{ {body} }}")
+        return f"{name}({', '.join(arguments)})"
 
     def convert(self, x: str, old: DType, new: DType) -> str:
-        if dtypes.float16 not in (old, new):
-            return super().convert(x, old, new)
-        self.declare(f"{self.helper_qualifiers} {_HALF_CASTS[new]}")
-        return f"{'narrowed' if new is dtypes.float16 else 'widened'}({x})"
+        if (old, new) in CASTS:
+            return self._function(f"{old.name}_to_{new.name}", CASTS[old, new], x)
+        return super().convert(x, old, new)
+
+    def operation(self, op: Ops, dtype: DType, *operands: str, fits: bool = False) -> str:
+        if code := shortcut(op, dtype, self._capability):
+            return self._function(f"short_{op.name.lower()}", code, *operands)
+        return super().operation(op, dtype, *operands, fits=fits)
 
     def signature(self, parameters: Sequence[str]) -> str:
         kernel, written = self.kernel, assembly.buffers_written(self.kernel)
@@ -47,18 +74,6 @@ class CUDARenderer(CRenderer):
 
     def shared_array(self, name: str, element: str, count: int, offset: int) -> str:
         return f"{element} *{name} = ({element} *)(shared + {offset});"
-
-    def _inline(self, code: Assembly, *arguments: str) -> list[str]:
-        """Emit `code`, and return the names of its results."""
-        results = [self.assign(_REGISTER_TYPES[letter]) for letter in code.results]
-        outputs = ", ".join(f'"={letter}"({x})' for letter, x in zip(code.results, results))
-        inputs = ", ".join(
-            f'"{letter}"(({self.type_name(_REGISTER_TYPES[letter])})({x}))'
-            for letter, x in zip(code.arguments, arguments)
-        )
-        clobbers = ' : "memory"' * code.touches_memory
-        self.emit(f'asm volatile("{code.text}" : {outputs} : {inputs}{clobbers});')
-        return results
 
     def barrier(self, unfinished: int | None) -> None:
         self._inline(assembly.barrier(unfinished))

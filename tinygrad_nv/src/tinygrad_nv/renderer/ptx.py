@@ -17,13 +17,15 @@ from tinycore.backend import (
 )
 from tinygrad_nv.renderer import assembly
 from tinygrad_nv.renderer.assembly import Assembly
+from tinygrad_nv.renderer.scalars import shortcut
 
 _REGISTER_TYPES = {"h": "i16", "r": "i32", "l": "i64", "f": "float"}
 
 
 class PTXRenderer(LLVMGPURenderer):
-    def __init__(self, kernel: LinearKernel) -> None:
+    def __init__(self, kernel: LinearKernel, capability: int) -> None:
         super().__init__(kernel)
+        self._capability = capability
         self._shared, self._scratch = shared_layout(kernel), scratch_layout(kernel)
         # A position that the kernel does not use is passed in 64 bits.
         self._scalar_types = {
@@ -117,6 +119,17 @@ class PTXRenderer(LLVMGPURenderer):
         if masked:
             arguments.append(self.emit(f"select i1 {self.value(mask)}, i32 {nbytes}, i32 0"))
         self._inline(assembly.fetch(nbytes, masked), *arguments)
+
+    def native(self, node: UOp) -> str | None:
+        # The base class holds a bfloat16 as an i16. LLVM's own casts are made two at a time.
+        if node.op is Ops.CAST and node.dtype is dtypes.bfloat16:
+            narrowed = self.emit(f"fptrunc float {self.value(node.src[0])} to bfloat")
+            return self.emit(f"bitcast bfloat {narrowed} to i16")
+        if node.op is Ops.CAST and node.src[0].dtype is dtypes.bfloat16:
+            bits = self.emit(f"zext i16 {self.value(node.src[0])} to i32")
+            return self.emit(f"bitcast i32 {self.emit(f'shl i32 {bits}, 16')} to float")
+        code = shortcut(node.op, node.dtype, self._capability)
+        return None if code is None else self._inline(code, *map(self.value, node.src))[0]
 
     def workgroup_op(self, node: UOp) -> str | None:
         match node.op:
