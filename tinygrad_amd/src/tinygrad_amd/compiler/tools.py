@@ -39,3 +39,12 @@ def llvm_tool(name: str) -> str:
         f"Run `conda create -p FOLDER -c conda-forge llvm-tools={OLDEST_LLVM} lld={OLDEST_LLVM}`, "
         "and set AMD_LLVM_TOOLS=FOLDER/bin"
     )
+
+
+def disassemble_object(binary: bytes, *options: str) -> str:
+    """A line for each instruction of an ELF file: its text, then its address and words."""
+    command = [llvm_tool("llvm-objdump"), "--disassemble", *options, "-"]
+    done = subprocess.run(command, input=binary, capture_output=True)
+    if done.returncode:
+        raise DeviceError(f"{command[0]} failed: {done.stderr.decode(errors='replace')}")
+    return done.stdout.decode()

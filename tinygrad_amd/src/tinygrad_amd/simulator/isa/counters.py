@@ -27,7 +27,7 @@ _COUNTERS = {
 _DEEPEST = 63
 
 Pending = tuple[tuple[int, ...], ...]
-"""For vector memory, LDS and scalar memory: what each unfinished access will write, newest first."""
+"""For vector memory, LDS and scalar memory: what each unfinished access writes, newest first."""
 NOTHING_PENDING: Pending = ((), (), ())
 
 

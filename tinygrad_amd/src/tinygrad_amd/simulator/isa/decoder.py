@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import re
 import struct
-import subprocess
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tinygrad_amd.compiler.chips import Chip
-from tinygrad_amd.compiler.tools import llvm_tool
+from tinygrad_amd.compiler.tools import disassemble_object
 from tinygrad_amd.simulator.isa.errors import SimulatorError
 
 # Places in the simulator's two register files.
@@ -86,7 +85,7 @@ def _operand(text: str) -> Operand | None:
         return Operand("constant", value=float(text) if "." in text else int(text, 0))
     if found := _WRAPPED.fullmatch(text):
         modifier, inner = found.groups()
-    elif text[0] in "-|":
+    elif text[0] in "-|" and len(text) > 2:
         modifier, inner = ("neg", text[1:]) if text[0] == "-" else ("abs", text[1:-1])
     else:
         return None
@@ -126,9 +125,8 @@ def disassemble(code: bytes, chip: Chip, wave: int) -> dict[int, tuple[str, int]
     """The text and size of the instruction at each offset."""
     # With real-true16, the text says which half of a register the hardware takes.
     features = f"+wavefrontsize{wave}" + ",+real-true16" * (chip.generation >= 11)
-    command = [llvm_tool("llvm-objdump"), "-dz", f"--mcpu={chip.name}", f"--mattr={features}", "-"]
-    done = subprocess.run(command, input=_as_object(code), capture_output=True)
-    if done.returncode:
-        raise SimulatorError(f"{command[0]} failed: {done.stderr.decode(errors='replace')}")
-    lines = _LINE.findall(done.stdout.decode())
+    options = "--disassemble-zeroes", f"--mcpu={chip.name}", f"--mattr={features}"
+    lines = _LINE.findall(
+        disassemble_object(_as_object(code), "--triple=amdgcn-amd-amdhsa", *options)
+    )
     return {int(offset, 16): (text, 4 * len(words.split())) for text, offset, words in lines}
