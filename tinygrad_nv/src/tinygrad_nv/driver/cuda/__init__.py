@@ -1,0 +1,1 @@
+"""The interface `CUDA`: libcuda, through the cuda-bindings of NVIDIA."""

@@ -1,0 +1,1 @@
+"""The interface `KERNEL`: /dev/nvidia* with no library between."""

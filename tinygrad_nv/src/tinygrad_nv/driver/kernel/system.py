@@ -1,0 +1,26 @@
+"""The system calls that reach the kernel driver. The simulator overrides them all."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from typing import Any
+
+
+class System:
+    """Each method raises OSError as its system call does."""
+
+    def open(self, path: str) -> int:
+        return os.open(path, os.O_RDWR)
+
+    def close(self, file: int) -> None:
+        os.close(file)
+
+    def ioctl(self, file: int, request: int, argument: Any) -> None:
+        import fcntl  # Windows has none, and fails at `open`
+
+        fcntl.ioctl(file, request, argument)
+
+    def map(self, file: int, nbytes: int) -> memoryview:
+        """It is unmapped when the last view of it is dropped."""
+        return memoryview(mmap.mmap(file, nbytes))

@@ -1,0 +1,1 @@
+"""Stands in for /dev/nvidia*, and for the engines that read pushbuffers and QMDs."""
