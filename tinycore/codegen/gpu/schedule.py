@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tinycore.codegen.contraction import extent, find_contraction
+from tinycore.codegen.contraction import Contraction, extent, find_contraction
 from tinycore.codegen.gpu.attention import schedule_attention, shared_row
 from tinycore.codegen.gpu.contraction import arranged, schedule_contraction, stagings, worth_tiling
 from tinycore.codegen.gpu.loops import (
@@ -34,6 +34,16 @@ def _is_scheduled(graph: UOp) -> bool:
     return any(x.op is Ops.RANGE and kind_of(x) in LAUNCH_KINDS for x in toposort(graph))
 
 
+def _to_tile(root: UOp, target: Target) -> Contraction | None:
+    """A very small workgroup may have no registers for even the smallest block."""
+    found = find_contraction(root)
+    return (
+        found
+        if found and worth_tiling(found, target) and stagings(arranged(found), target)
+        else None
+    )
+
+
 def schedule_gpu(nest: LoopNest, target: Target) -> None:
     """A kernel that names its own grid, as a custom one may, is left as it is."""
     root = nest.graph
@@ -43,7 +53,7 @@ def schedule_gpu(nest: LoopNest, target: Target) -> None:
         row = shared_row(root, target)
         if row is None or not schedule_attention(nest, target, row):
             schedule_rows(nest, target)
-    elif (found := find_contraction(root)) is not None and worth_tiling(found, target):
+    elif (found := _to_tile(root, target)) is not None:
         schedule_contraction(nest, found, target)
     elif (running := find_scan(root, target)) is not None:
         schedule_scan(nest, running, target)
@@ -52,7 +62,7 @@ def schedule_gpu(nest: LoopNest, target: Target) -> None:
 
 
 def _parts_wanted(root: UOp, terms: int, target: Target) -> int:
-    if (found := find_contraction(root)) is not None and worth_tiling(found, target):
+    if (found := _to_tile(root, target)) is not None:
         staging = stagings(arranged(found), target)[0]
         blocks = extent(root.src[1:]) // (staging.tiling.rows * staging.tiling.columns)
         idle = min(target.parallelism // max(blocks, 1), terms // _SHORTEST_DEPTH)
