@@ -82,15 +82,13 @@ def _copies_between(queue: _Queue) -> None:
 
 
 def _freed(queue: _Queue) -> None:
-    results = [queue.new()[1] for _ in range(4)]
-    expected = []
-    for result in results:
-        x, source = queue.new()
-        queue.launch(result, source, 5)
-        expected.append(_step(x, 5))
-        del source
-    for result, values in zip(results, expected):
-        queue.expect("a launch whose input is freed at once", result, values)
+    (x, source), (_, result) = queue.new(), queue.new()
+    queue.device.synchronize()
+    queue.launch(result, source, 5)
+    del source
+    y, successor = queue.new()
+    queue.expect("a launch whose input is freed at once", result, _step(x, 5))
+    queue.expect("the next allocation", successor, y)
 
 
 def _offsets(queue: _Queue) -> None:

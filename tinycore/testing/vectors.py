@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from tinycore.codegen.lanes import pack, unpack
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.ops import Ops
@@ -24,8 +26,9 @@ def _wide_access(dtype: DType, lanes: int) -> Case:
     def build(sheet: Sheet) -> None:
         x, on = numbers(sheet.size, lanes), numbers(sheet.size, 1, seed=1, below=2)
         table, at, mask = sheet.table(x, dtype), sheet.item * lanes, sheet.row(on, INT) > 0
-        backwards = pack(unpack(table.get(at, mask, lanes))[::-1])
-        sheet.do(sheet.result(x[:, ::-1] * on, dtype).put(at, backwards))
+        first = numbers(sheet.size, 1, seed=2)
+        mixed = pack([sheet.row(first, dtype), *unpack(table.get(at, mask, lanes))[:0:-1]])
+        sheet.do(sheet.result(np.hstack([first, x[:, :0:-1] * on]), dtype).put(at, mixed))
         sheet.do(
             sheet.result(x * on, dtype, before=0 * x).put(at, table.get(at, lanes=lanes), mask)
         )
