@@ -12,7 +12,9 @@ from tinycore.backend import Ops, buffer_of, extent
 from tinycore.runtime.selection import open_device
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(
+    params=["warps", *(pytest.param(x, marks=pytest.mark.slow) for x in TARGETS if x != "warps")]
+)
 def gpu(request):
     name = open_model(request.param)
     with Context(DEV=name):
@@ -84,6 +86,17 @@ def test_folds_are_shared_out(gpu, shape, axis):
     assert_allclose(run(gpu, lambda a: a.sum(axis), x)[0], x.astype("f8").sum(axis), 1e-5, 2e-4)
     whole = (x * 1e15).astype(np.int64)
     assert_array_equal(run(gpu, lambda a: a.max(axis), whole)[0], whole.max(axis))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_small_batch_reads_its_weights_once(gpu, transposed):
+    x, w = normal(3, 256), normal(256, 256)
+    result, kernels = run(gpu, lambda a, b: a @ (b.T if transposed else b), x, w)
+    assert_allclose(result, x @ (w.T if transposed else w), 1e-4, 1e-4)
+    stores = [
+        x for x in kernels[0].instructions() if x.op is Ops.STORE and x.src[0].op is Ops.PARAM
+    ]
+    assert len(stores) == 3 or gpu.compiler.target.parallelism > 8
 
 
 def test_a_long_fold_goes_in_two_stages():

@@ -30,6 +30,8 @@ from tinycore.symbolic.simplify import simplify
 
 _FEWEST_TERMS = 8  # a member of a team that exists only to fill the machine folds at least these
 _UNROLLED_TERMS = 16
+_SHORT_RANGE = 8
+_LINE = 16  # elements
 
 
 def open_nest(root: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
@@ -80,8 +82,8 @@ def free_ranges(total: UOp) -> list[UOp]:
 
 
 def busy_items(target: Target) -> int:
-    """The work items that keep the whole machine busy."""
-    return target.parallelism * largest_workgroup(target)
+    """The work items that keep the whole machine busy, while most of them wait for memory."""
+    return target.parallelism * largest_workgroup(target) * (1 if target.vector_bytes else 4)
 
 
 class Plan(NamedTuple):
@@ -99,6 +101,29 @@ class Plan(NamedTuple):
         return count
 
 
+def _shares_its_largest_load(body: UOp, loop: UOp) -> bool:
+    """Whether a short range leaves alone what the nest reads most of, as a batch does a weight."""
+    loads = [node for node in own_nodes(body) if node.op is Ops.LOAD]
+    largest = max(loads, key=lambda x: extent(list(ranges_of(x))), default=loop)
+    return size_of(loop) in range(2, _SHORT_RANGE) and loop not in ranges_of(largest)
+
+
+def _runs_for(
+    body: UOp, outputs: list[UOp], target: Target, most: int, along_memory: bool
+) -> dict[UOp, int]:
+    """How a work item takes up to `most` outputs."""
+    runs, folds = dict.fromkeys(outputs, 1), bool(outer_folds(body))
+    # A second contiguous range is a transpose, which each work item does to a small square.
+    for loop in [] if along_memory else outputs[: -2 if folds or target.vector_bytes else -3 : -1]:
+        runs[loop] = min(run_length(body, loop, target), power_of_two_below(most))
+        most //= runs[loop]
+    for loop in outputs if folds else ():
+        if runs[loop] == 1 and extent([loop]) <= most and _shares_its_largest_load(body, loop):
+            runs[loop] = extent([loop])
+            most //= runs[loop]
+    return runs
+
+
 def plan_nest(root: UOp, target: Target, available: int, wanted: int) -> Plan:
     """A team has at most `available` work items, and it takes `wanted` to leave none idle."""
     body, outputs, serial = open_nest(root)
@@ -107,17 +132,11 @@ def plan_nest(root: UOp, target: Target, available: int, wanted: int) -> Plan:
     terms = max((extent(free_ranges(total)) for total in folds), default=1)
     depths = in_memory_order(body, [loop for total in folds for loop in free_ranges(total)])
     traffic = [max([0, *(contiguous_bytes(body, x) for x in loops)]) for loops in (depths, outputs)]
-    runs = dict.fromkeys(outputs, 1)
     along_memory = traffic[0] > traffic[1] and extent(depths[-1:]) > _UNROLLED_TERMS
-    if not along_memory:
-        # A second contiguous range is a transpose, which each work item does to a small square.
-        for loop in outputs[: -2 if folds or target.vector_bytes else -3 : -1]:
-            room = power_of_two_below(
-                Plan(runs, 1, False).units * (1 + (terms > 256) * 7) // wanted
-            )
-            if folds and not target.vector_bytes:  # a team may pass each through shared memory
-                room = min(room, power_of_two_below(target.shared_bytes // (32 * available)))
-            runs[loop] = min(run_length(body, loop, target), room)
+    most = extent(outputs) * max(terms // 2, 4) // wanted
+    if folds and not target.vector_bytes:  # a team may pass each through shared memory, twice
+        most = min(most, target.shared_bytes // (4 * available * folds[0].dtype.itemsize))
+    runs = _runs_for(body, outputs, target, most, along_memory)
     members = min(-(-wanted // Plan(runs, 1, False).units), terms // _FEWEST_TERMS)
     if along_memory:
         most = power_of_two_below(terms // run_length(body, depths[-1], target))
@@ -125,8 +144,9 @@ def plan_nest(root: UOp, target: Target, available: int, wanted: int) -> Plan:
         members = min(max(members, 1 if target.vector_bytes else max(target.subgroup, 32)), most)
     elif target.vector_bytes:
         members = 1 if outputs else members
-    elif outputs:
-        available //= min(power_of_two_below(extent(outputs[-1:]) // runs[outputs[-1]]), 16)
+    elif outputs:  # enough neighbours are left to read a whole line
+        run = runs[outputs[-1]]
+        available //= power_of_two_below(min(extent(outputs[-1:]), max(_LINE, 4 * run)) // run)
     return Plan(runs, power_of_two_below(min(members, available)), along_memory)
 
 
@@ -134,10 +154,8 @@ def _in_runs(
     nest: LoopNest, runs: dict[UOp, int], unit: UOp, vector: bool
 ) -> tuple[Place, list[UOp]]:
     """The place of one unit of `runs`, and the lanes that count through it."""
-    lanes = {
-        loop: nest.new_range(run, RangeKind.VECTOR if vector else RangeKind.UNROLL)
-        for loop, run in runs.items()
-    }
+    kinds = dict.fromkeys(list(runs)[-1:] if vector else (), RangeKind.VECTOR)
+    lanes = {x: nest.new_range(run, kinds.get(x, RangeKind.UNROLL)) for x, run in runs.items()}
     flat, step = const(0), 1
     for number, (loop, run) in enumerate(reversed(runs.items()), 1):
         count = extent([loop]) // run
@@ -201,7 +219,7 @@ def run_nest(group: Workgroup, root: UOp, plan: Plan, items: int, block: UOp | N
         is_flat = all(plan.runs[x] == 1 for x in outputs[:-1])
         axis = Axis(outputs)
         block = loop = steps_over(group.nest, axis.length if is_flat else axis.extent, per_step)
-    vector = group.target.vector_bytes > 0 and not serial
+    vector = group.target.vector_bytes > 0 and not serial and not plan.folds_along_memory
     place, lanes = _in_runs(group.nest, plan.runs, block * width + group.member(across), vector)
     place |= Place(valid=group.member(team) < 1)
     placed = simplify(place.apply(end(body, *serial)))

@@ -25,7 +25,7 @@ from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
 from tinycore.schedule.kernel import Kernel
 
-_FEWEST_TERMS = 16  # for each work item of a part of a fold
+_FEWEST_TERMS = 8  # for each work item of a part of a fold
 _MOST_TERMS = 4096  # added one after another; more would lose accuracy
 _SHORTEST_DEPTH = 256  # of a part of a contraction
 
@@ -69,8 +69,8 @@ def _parts_wanted(root: UOp, terms: int, target: Target) -> int:
         return max(idle, terms // (4 * _MOST_TERMS))
     plan = plan_nest(root, target, largest_workgroup(target), busy_items(target))
     own = terms // plan.members
-    idle = min(4 * busy_items(target) // (plan.units * plan.members), own // _FEWEST_TERMS)
-    return max(idle if idle >= 8 else 1, own // _MOST_TERMS)
+    idle = min(2 * busy_items(target) // (plan.units * plan.members), own // _FEWEST_TERMS)
+    return max(idle if idle >= 4 else 1, own // _MOST_TERMS)
 
 
 def split_gpu(kernel: Kernel, target: Target) -> Split | None:
