@@ -116,6 +116,10 @@ class LLVMRenderer(ABC):
         """Emit a DOT into `lanes` floats. Only a target that lists such a `Dot` needs this."""
         raise NotImplementedError(f"{type(self).__name__} has no dot product of floats")
 
+    def word_dot(self, kinds: tuple[str, str], a: str, b: str, total: str, lanes: int) -> str:
+        """Emit a DOT of words. Only a target whose schedule uses `in_words` needs this."""
+        raise NotImplementedError(f"{type(self).__name__} has no dot product of words")
+
     def declare(self, declaration: str) -> None:
         """Add a line, once, outside the function."""
         self._declarations[declaration] = None
@@ -378,6 +382,9 @@ class LLVMRenderer(ABC):
                 return x
             case Ops.SHUFFLE:
                 return self._shuffle(x, operands[1], node.arg)
+            case Ops.DOT if isinstance(node.arg, tuple):
+                a, b, total = (operand.name for operand in operands)
+                return _Value(dtype, self.word_dot(node.arg, a, b, total, dtype.lanes))
             case Ops.DOT:
                 return self._dot(*operands)
             case Ops.HORIZONTAL:

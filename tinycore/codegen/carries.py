@@ -17,6 +17,8 @@ def accumulate(op: Ops, total: UOp, term: UOp) -> UOp:
     """The one place where a multiply and an add are allowed to fuse."""
     if op is Ops.ADD and term.op is Ops.MUL and term.dtype.kind == "f":
         return alu(Ops.MULADD, *term.src, total)
+    if op is Ops.ADD and term.op is Ops.DOT and term.src[2] is const(0, term.dtype):
+        return term.with_src((*term.src[:2], total))
     return alu(op, total, term)
 
 

@@ -36,6 +36,8 @@ from tinycore.symbolic.bounds import highest, lowest
 from tinycore.symbolic.simplify import simplify
 from tinycore.symbolic.sizes import canonical, ceil_div, clamp, maximum, minimum, product
 
+_PRODUCTS = (Ops.MUL, Ops.DOT)
+
 
 @dataclass(frozen=True)
 class Contraction:
@@ -54,6 +56,14 @@ class Contraction:
         sides = (self.right, self.left, self.batch, self.columns, self.rows)
         return Contraction(self.nest, self.total, *sides, self.depth)
 
+    def product(self, left: UOp, right: UOp) -> UOp:
+        """One term of the sum, with these in place of its operands."""
+        term = self.total.src[0]
+        if term.op is Ops.MUL:
+            return left * right
+        pair = (left, right) if term.src[0] is self.left else (right, left)
+        return term.with_src((*pair, term.src[2]))
+
 
 def extent(loops: Sequence[UOp]) -> int:
     """The most iterations that `loops` have together."""
@@ -65,12 +75,12 @@ def find_contraction(nest: UOp) -> Contraction | None:
     if nest.op is not Ops.END or any(kind_of(x) is not RangeKind.LOOP for x in nest.src[1:]):
         return None
     folds = [node for node in own_nodes(nest) if node.op is Ops.FOLD]
-    if len(folds) != 1 or folds[0].arg is not Ops.ADD or folds[0].src[0].op is not Ops.MUL:
+    if len(folds) != 1 or folds[0].arg is not Ops.ADD or folds[0].src[0].op not in _PRODUCTS:
         return None
     (total,) = folds
     if any(lowest(size_of(loop)) < 1 for loop in total.src[2:]):
         return None
-    left, right = total.src[0].src
+    left, right = total.src[0].src[:2]
 
     def only_in(a: UOp, b: UOp) -> tuple[UOp, ...]:
         return tuple([x for x in nest.src[1:] if x in ranges_of(a) and x not in ranges_of(b)])
@@ -234,7 +244,7 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
         by_rows = blocking.left is Packing.ALONG_DEPTH
         panels.append(_Panel(nest, found.left, rows, depth, tile.rows, by_rows))
         left = panels[-1].element(i, k)
-    partial = fold(Ops.ADD, left * right, k)
+    partial = fold(Ops.ADD, found.product(left, right), k)
 
     block_loops = (*found.batch, *columns.outer, *rows.outer)
     pitch = odd_lines(highest(_round_up(columns.capacity, tile.columns)), dtype)

@@ -95,7 +95,7 @@ def pack_right(kernel: Kernel, found: Contraction, columns: int) -> Split:
     packed = load(
         workspace, substitute(position, {strip: column // columns, lane: column % columns})
     )
-    product = found.total.with_src((found.left * packed, *found.depth))
+    product = found.total.with_src((found.product(found.left, packed), *found.depth))
     reading = substitute(kernel.graph, {found.total: product})
     return with_workspace(
         kernel, workspace, end(store(workspace, position, value), *loops), reading, "pack"

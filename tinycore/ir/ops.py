@@ -74,6 +74,7 @@ class Ops(IntEnum):
     PACK = auto()  # *scalars: their vector
     SHUFFLE = auto()  # a, b; the lanes to take from the two side by side
     DOT = auto()  # a, b, total; what a and b hold. Adds neighbouring products into each lane.
+    # If the arg is a pair of types, a and b are int32 words like the total, each holding several.
     HORIZONTAL = auto()  # vector; op
 
     # Elementwise.

@@ -183,6 +183,12 @@ class _Batch:
                 *(_widened(self.values[src], src.dtype.lanes) for src in node.src)
             )
             return np.concatenate(both, axis=1)[:, node.arg]
+        if op is Ops.DOT and isinstance(node.arg, tuple):
+            a, b = (
+                self.values[src][..., None].copy().view(name).astype(held)
+                for src, name in zip(node.src, node.arg)
+            )
+            return self.values[node.src[2]] + (a * b).sum(2, held)
         if op is Ops.DOT:
             a, b = (
                 decode(_widened(self.values[src], src.dtype.lanes), dtype_named(node.arg)).astype(

@@ -9,21 +9,24 @@ import math
 from collections.abc import Sequence
 
 from tinycore.backend import LinearKernel, LLVMRenderer, Ops, UOp, llvm_type, scratch_layout
+from tinygrad_cpu.tensor_cores import WordDot
 
 ENTRY = "kernel"
 _BFLOAT_DOTS = {
-    False: ("llvm.x86.avx512bf16.dpbf16ps.512", 16),
-    True: ("llvm.aarch64.neon.bfdot.v4f32.v8bf16", 4),
+    False: ("x86.avx512bf16.dpbf16ps.512", 16),
+    True: ("aarch64.neon.bfdot.v4f32.v8bf16", 4),
 }
 _PARAMETERS = "ptr %arguments, i64 %item, ptr %scratch"
 _ATTRIBUTES = 'nounwind "no-builtins" "probe-stack"="inline-asm" "prefer-vector-width"="512"'
 
 
 class CPURenderer(LLVMRenderer):
-    def __init__(self, kernel: LinearKernel, calling_convention: str, arm: bool) -> None:
+    def __init__(
+        self, kernel: LinearKernel, calling_convention: str, arm: bool, dots: Sequence[WordDot] = ()
+    ) -> None:
         super().__init__(kernel)
         self._calling_convention = calling_convention
-        self._arm = arm
+        self._arm, self._dots = arm, dots
         self._scratch = scratch_layout(kernel).offsets
 
     def _read(self, position: int, kind: str) -> str:
@@ -46,29 +49,46 @@ class CPURenderer(LLVMRenderer):
             return value
         return self.emit(f"{narrow} {wide} {value} to {llvm_type(node.dtype)}")
 
-    def float_dot(self, a: str, b: str, total: str, lanes: int) -> str:
-        """One register at a time: `vdpbf16ps`, or NEON's `bfdot`."""
-        name, width = _BFLOAT_DOTS[self._arm]
-        sums, pairs, whole = f"<{width} x float>", f"<{2 * width} x bfloat>", f"<{lanes} x float>"
-        self.declare(f"declare {sums} @{name}({sums}, {pairs}, {pairs})")
+    def _shuffled(self, kind: str, first: str, second: str, picks: Sequence[int]) -> str:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.emit(f"shufflevector {kind} {first}, {kind} {second}, {mask}")
 
-        def shuffled(kind: str, first: str, second: str, picks: Sequence[int]) -> str:
-            mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-            return self.emit(f"shufflevector {kind} {first}, {kind} {second}, {mask}")
-
+    def _by_registers(
+        self, name: str, sums: tuple[int, str], factors: str, operands: Sequence[str], lanes: int
+    ) -> str:
+        """Call an intrinsic on each register's worth of `operands`: a total if it takes one, and
+        two vectors of words. `sums` is the lanes and the element type of one result.
+        """
+        (width, element), result = sums, "poison"
+        one, whole = f"<{width} x {element}>", f"<{lanes} x {element}>"
+        types = [one, factors, factors][-len(operands) :]
+        self.declare(f"declare {one} @llvm.{name}({', '.join(types)})")
         for at in range(0, lanes, width):
-            operands = [f"{sums} {shuffled(whole, total, total, range(at, at + width))}"]
-            for x in (a, b):
-                bits = shuffled(f"<{2 * lanes} x i16>", x, x, range(2 * at, 2 * (at + width)))
-                operands.append(
-                    f"{pairs} {self.emit(f'bitcast <{2 * width} x i16> {bits} to {pairs}')}"
-                )
-            piece = self.emit(f"call {sums} @{name}({', '.join(operands)})")
-            spread = shuffled(sums, piece, piece, [i % width for i in range(lanes)])
-            total = shuffled(
-                whole, total, spread, [i + lanes * (at <= i < at + width) for i in range(lanes)]
-            )
-        return total
+            pieces = (self._shuffled(whole, x, x, range(at, at + width)) for x in operands)
+            given = (f"{t} {self.emit(f'bitcast {one} {x} to {t}')}" for t, x in zip(types, pieces))
+            piece = self.emit(f"call {one} @llvm.{name}({', '.join(given)})")
+            spread = self._shuffled(one, piece, piece, [i % width for i in range(lanes)])
+            picks = [i + lanes * (at <= i < at + width) for i in range(lanes)]
+            result = self._shuffled(whole, result, spread, picks)
+        return result
+
+    def float_dot(self, a: str, b: str, total: str, lanes: int) -> str:
+        """`vdpbf16ps`, or NEON's `bfdot`."""
+        name, width = _BFLOAT_DOTS[self._arm]
+        words = [self.emit(f"bitcast <{2 * lanes} x i16> {x} to <{lanes} x float>") for x in (a, b)]
+        pairs = f"<{2 * width} x bfloat>"
+        return self._by_registers(name, (width, "float"), pairs, [total, *words], lanes)
+
+    def word_dot(self, kinds: tuple[str, str], a: str, b: str, total: str, lanes: int) -> str:
+        dot = next(
+            x
+            for x in self._dots
+            if (x.kinds[0].name, x.kinds[1].name) == kinds and lanes % x.lanes == 0
+        )
+        factors = llvm_type(dot.kinds[0].vec(4 * dot.lanes // dot.kinds[0].itemsize))
+        operands = [total, a, b] if dot.accumulates else [a, b]
+        result = self._by_registers(dot.intrinsic, (dot.lanes, "i32"), factors, operands, lanes)
+        return result if dot.accumulates else self.emit(f"add <{lanes} x i32> {total}, {result}")
 
     def function(self, body: str) -> str:
         return (

@@ -18,6 +18,7 @@ from tinygrad_cpu.compiler.machines import Machine
 from tinygrad_cpu.compiler.schedule import schedule_kernel
 from tinygrad_cpu.compiler.splits import choose_split
 from tinygrad_cpu.renderer import CPURenderer
+from tinygrad_cpu.tensor_cores import word_dots
 
 
 class CPUCompiler(Compiler):
@@ -33,7 +34,8 @@ class CPUCompiler(Compiler):
         return choose_split(kernel, constants, self.target)
 
     def render(self, kernel: LinearKernel) -> str:
-        return CPURenderer(kernel, self.machine.calling_convention, self.machine.is_arm).render()
+        machine, dots = self.machine, word_dots(self.target)
+        return CPURenderer(kernel, machine.calling_convention, machine.is_arm, dots).render()
 
     def compile(self, source: str) -> bytes:
         return compile_llvm(source, self.machine.triple, self.machine.cpu, self.machine.features)

@@ -16,6 +16,7 @@ from tinycore.backend import (
     UOp,
     buffer_of,
     extent,
+    in_words,
     own_nodes,
     ranges_of,
     stage,
@@ -24,6 +25,7 @@ from tinycore.backend import (
 from tinygrad_cpu.compiler.costs import trips
 from tinygrad_cpu.compiler.loops import schedule_loops
 from tinygrad_cpu.compiler.threads import share_out, work_items
+from tinygrad_cpu.tensor_cores import word_dots
 
 _FEW_ROWS = 32
 _TYPICAL_BLOCK = 256
@@ -34,6 +36,15 @@ def worth_staging(found: Contraction, target: Target) -> bool:
     sizes = [extent(loops) for loops in (found.rows, found.columns, found.depth)]
     has_tile = any(tile.dtype is found.total.dtype for tile in target.tiles)
     return has_tile and min(sizes) >= _FEWEST and math.prod(sizes) >= 2048
+
+
+def with_dots(found: Contraction, target: Target) -> Contraction:
+    """In words, if its operands are narrow enough for one of the target's dot instructions."""
+    for kinds in dict.fromkeys(dot.kinds for dot in word_dots(target)):
+        for side in (found, found.transposed()):
+            if (words := in_words(side, *kinds)) is not None and worth_staging(words, target):
+                return words
+    return found
 
 
 def _runs_along(root: UOp, loops: Sequence[UOp]) -> int:
@@ -68,6 +79,10 @@ def _is_packed(found: Contraction, tile: Tile) -> bool:
     if found.right.op is not Ops.LOAD or len(found.columns) != 1:
         return False
     position, (column,) = found.right.src[1], found.columns
+    if extent([column]) <= tile.columns:  # one strip, so no division is left to tell it by
+        whole = buffer_of(found.right.src[0]).arg[1] == tile.columns * extent(found.depth)
+        strides = [stride_of(position, loop) for loop in (found.depth[-1], column)]
+        return whole and strides == [tile.columns, 1] and not ranges_of(found.right.src[2])
     last = tile.columns * extent(found.depth) * -(-extent([column]) // tile.columns)
     return (
         column % tile.columns in position.src
@@ -180,7 +195,9 @@ def best_cycles(found: Contraction, target: Target) -> float:
 
 
 def schedule_contraction(nest: LoopNest, found: Contraction, target: Target, threads: int) -> None:
-    choices = _choices(found, target)
+    if (words := with_dots(found, target)) is not found:
+        nest.replace(found.nest, words.nest)
+    choices = _choices(words, target)
     found, tile = choices[nest.choose("tile", *range(min(len(choices), 4)))]
     threads = min(threads, work_items(_cycles(found, tile, target) * extent(found.batch), target))
     blocking, items = _blocking(nest, found, tile, target, threads)

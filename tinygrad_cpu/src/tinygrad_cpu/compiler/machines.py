@@ -49,8 +49,8 @@ class Machine(NamedTuple):
 
 _GENERIC = {
     "sse4": Machine("sse4", _X86, "x86-64-v2", ()),
-    "avx2": Machine("avx2", _X86, "x86-64-v3", ("+f16c",)),
-    "avx512": Machine("avx512", _X86, "x86-64-v4", ("+f16c",)),
+    "avx2": Machine("avx2", _X86, "x86-64-v3", ("+f16c", "+avx2")),
+    "avx512": Machine("avx512", _X86, "x86-64-v4", ("+f16c", "+avx2", "+avx512bw")),
     "neon": Machine("neon", _ARM, "generic", _ARM_ALWAYS),
 }
 
@@ -64,7 +64,7 @@ def host_machine() -> Machine:
     features = {name for name, present in found.items() if present}
     if family in ("aarch64", "arm64"):
         # SVE is left off: the tiles are for registers of a fixed width.
-        extras = (f"+{name}" for name in ("dotprod", "bf16") if name in features)
+        extras = (f"+{name}" for name in ("dotprod", "bf16", "i8mm") if name in features)
         return Machine("neon", _ARM, cpu, (*_ARM_ALWAYS, *extras, "-sve", "-sme"))
     if family != "x86_64" or "sse4.2" not in features:
         raise DeviceError(

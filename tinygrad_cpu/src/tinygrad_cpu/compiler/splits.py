@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from tinycore.backend import (
     Contraction,
     Kernel,
@@ -20,7 +22,7 @@ from tinycore.backend import (
     split_fold,
     winograd,
 )
-from tinygrad_cpu.compiler.contractions import best_cycles, tile_cycles, worth_staging
+from tinygrad_cpu.compiler.contractions import best_cycles, tile_cycles, with_dots, worth_staging
 from tinygrad_cpu.compiler.costs import Profile
 from tinygrad_cpu.compiler.loops import streams_rows
 from tinygrad_cpu.compiler.threads import work_items
@@ -89,19 +91,25 @@ def _winograd(kernel: Kernel, window: Window, target: Target, constant: bool) ->
 def _packed(
     kernel: Kernel, found: Contraction, target: Target, constants: frozenset[int]
 ) -> Split | None:
-    tile = next(tile for tile in target.tiles if tile.dtype is found.total.dtype)
+    found = with_dots(found, target)
     for side in (found, found.transposed()):
+        rows, columns = extent(side.rows), extent(side.columns)
+        tile = min(
+            (tile for tile in target.tiles if tile.dtype is found.total.dtype),
+            key=lambda x: -(-rows // x.rows) * -(-columns // x.columns) * tile_cycles(x, target),
+        )
+        in_words = found.total.src[0].op is Ops.DOT
         if (
             # A packed copy of widened weights would undo their quantization.
-            side.right.op is Ops.LOAD
+            (side.right.op is Ops.LOAD or in_words)
             and buffers_read(side.right) <= constants
             and not kernel.variables
             and len(side.columns) == 1
-            and extent(side.columns) >= 2 * tile.columns
+            and (columns >= 2 * tile.columns or in_words)
             # Otherwise the results come out turned, which pays only if there are few of them.
-            and (side.nest.src[-1] in side.columns or extent(side.rows) <= 4 * tile.columns)
+            and (side.nest.src[-1] in side.columns or rows <= 4 * tile.columns)
         ):
-            return pack_right(kernel, side, tile.columns)
+            return pack_right(dataclasses.replace(kernel, graph=found.nest), side, tile.columns)
     return None
 
 
