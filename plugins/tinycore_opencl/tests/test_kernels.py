@@ -22,7 +22,9 @@ def whole_numbers(*shape, dtype=np.float32):
     return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("device", ["CL::cpu", "PYTHON+CL::cpu"])
+@pytest.mark.parametrize(
+    "device", ["CL::cpu", pytest.param("PYTHON+CL::cpu", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 def test_a_product_of_several_uneven_blocks_is_exact(device, dtype):
     a, b = whole_numbers(2, 197, 101, dtype=dtype), whole_numbers(2, 259, 197, dtype=dtype)
@@ -48,6 +50,13 @@ def test_a_grouped_convolution_matches_torch(device):
     expected = torch.nn.functional.conv2d(torch.tensor(x), torch.tensor(w), **settings)
     with Context(DEV=device):
         assert_allclose(Tensor(x).conv2d(Tensor(w), **settings).numpy(), expected)
+
+
+@pytest.mark.parametrize("device", ["CL::cpu", "PYTHON+CL::cpu"])
+def test_a_transpose_need_not_be_whole_squares(device):
+    x = whole_numbers(2, 67, 77)
+    with Context(DEV=device):
+        assert_array_equal((Tensor(x).transpose(1, 2) * 2).numpy(), x.mT * 2)
 
 
 @pytest.mark.parametrize("device", ["CL", pytest.param("CL::gpu", marks=pytest.mark.slow)])

@@ -15,11 +15,9 @@ from tinycore.backend import (
     Ops,
     Target,
     dtypes,
-    find_contraction,
-    find_stages,
     source_fingerprint,
 )
-from tinycore_opencl.cores import register_tiles, schedule_tiles, suits_tiles
+from tinycore_opencl.cores import register_tiles, schedule_for_cores
 from tinycore_opencl.platforms import is_really_a_cpu
 from tinycore_opencl.renderer import OpenCLRenderer
 
@@ -88,10 +86,7 @@ class OpenCLCompiler(GPUCompiler):
         self.fingerprint = source_fingerprint(Path(__file__).parent)
 
     def schedule(self, nest: LoopNest) -> None:
-        found = None if find_stages(nest.graph) else find_contraction(nest.graph)
-        if found is not None and suits_tiles(found, self.target):
-            schedule_tiles(nest, found, self.target)
-        else:
+        if not schedule_for_cores(nest, self.target):
             super().schedule(nest)
 
     def render(self, kernel: LinearKernel) -> str:
