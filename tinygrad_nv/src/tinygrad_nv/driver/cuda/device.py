@@ -31,10 +31,14 @@ class CUDADevice(HCQDevice):
         with self.context as cuda:
             # A blocking stream would wait for whatever other libraries put on the default one.
             self.stream = cuda.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        gpu, version = library.devices()[index], library.version_name
+        self.description = (
+            f"{gpu.name}, {gpu.multiprocessors} SMs, {compiler.target.arch}, {version}"
+        )
         self._peers: dict[CUDADevice, bool] = {}
         self._doomed: deque[tuple[int, Callable[[Any], None], Any]] = deque()
         # cuMemFree waits for the whole GPU, so much is kept.
-        super().__init__(name, compiler, library.cuDeviceTotalMem(self.context.device) // 2)
+        super().__init__(name, compiler, gpu.memory_bytes // 2)
 
     def allocate_memory(self, nbytes: int, host: bool) -> Allocation:
         if nbytes >> 63:

@@ -72,9 +72,12 @@ class Library:
         setattr(self, name, call)
         return call
 
+    @property
+    def version_name(self) -> str:
+        return "CUDA {}.{}".format(*divmod(self.version // 10, 100))
+
     def _version_note(self) -> str:
-        major, minor = divmod(self.version // 10, 100)
-        return f" (it supports CUDA {major}.{minor})" if major else ""
+        return f" (it supports {self.version_name})" if self.version else ""
 
     def error(self, function: str, status: Any, detail: str = "") -> Exception:
         description = (self.bindings.cuGetErrorString(status)[1] or b"").decode(errors="replace")

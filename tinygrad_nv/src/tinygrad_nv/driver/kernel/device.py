@@ -29,6 +29,8 @@ class KernelDevice(HCQDevice):
 
     def __init__(self, name: str, compiler: Compiler, gpu: GPU) -> None:
         self.gpu, self._channel = gpu, Channel(gpu)
+        version = gpu.client.version
+        self.description = f"{gpu.name}, {gpu.multiprocessors} SMs, {gpu.arch}, driver {version}"
         self._heaps = {host: Heap(gpu, host) for host in (False, True)}
         self._in_ring: deque[int] = deque()  # the point of each entry
         self._local = _LocalMemory(0)

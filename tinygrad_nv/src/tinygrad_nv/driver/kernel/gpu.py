@@ -49,7 +49,7 @@ class GPU:
         self.generation = known[-1]
         self.arch = architecture_of(self._fact(nv.NV2080_CTRL_GR_INFO_INDEX_SM_VERSION))
         self.warps_per_multiprocessor = self._fact(nv.NV2080_CTRL_GR_INFO_INDEX_MAX_WARPS_PER_SM)
-        # Multiprocessors come in clusters, TPCs. Local memory is laid out for the disabled ones too.
+        # Multiprocessors come in clusters (TPCs). Local memory is laid out for disabled ones too.
         self.per_cluster = self._fact(nv.NV2080_CTRL_GR_INFO_INDEX_LITTER_NUM_SM_PER_TPC)
         clusters = self._fact(nv.NV2080_CTRL_GR_INFO_INDEX_SHADER_PIPE_SUB_COUNT)
         self.multiprocessors = clusters * self.per_cluster

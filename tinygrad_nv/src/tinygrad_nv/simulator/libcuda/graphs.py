@@ -81,7 +81,8 @@ class Graphs(Streams):
     @exported(1)
     def cuGraphInstantiate(self, graph: Any, flags: int) -> Any:
         require(flags == 0, "INVALID_VALUE", "flags not simulated")
-        nodes = sorted(reversed(self.find(driver.CUgraph, graph).values()), key=lambda x: x.depth)
+        nodes = list(self.find(driver.CUgraph, graph).values())[::-1]
+        nodes.sort(key=lambda node: node.depth)
         return self.new(driver.CUgraphExec, Executable(self.current, {x: x.work for x in nodes}))
 
     @exported()

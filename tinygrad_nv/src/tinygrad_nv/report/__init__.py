@@ -1,0 +1,1 @@
+"""`tinycore nv-report`: the conformance kit and a benchmark, for whoever has the hardware."""

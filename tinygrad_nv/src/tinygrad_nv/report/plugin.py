@@ -1,0 +1,34 @@
+"""The entry point. Every program that opens a device imports it, so it only declares the command."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tinycore.backend import hookimpl
+
+if TYPE_CHECKING:
+    import argparse
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from tinygrad_nv.report.command import report
+
+    return report(arguments)
+
+
+@hookimpl
+def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "nv-report",
+        help="check an NVIDIA GPU, and time it beside PyTorch",
+        description="Run the conformance kit on an NVIDIA GPU, and time it beside PyTorch. It needs "
+        "no network. The exit status is 1 if anything is wrong or unfinished; a missed target of "
+        "speed is only reported.",
+    )
+    add = parser.add_argument
+    add("device", nargs="?", default="NV", help="such as NV:1 or KERNEL+NV (default: %(default)s)")
+    add("--only", choices=("kit", "speed"), help="run one half")
+    add("--quick", action="store_true", help="the quick kit, and sizes fit for the simulator")
+    add("--seconds", type=float, default=540, help="stop after so long (default: %(default)s)")
+    add("--jobs", type=int, default=4, help="processes that share the kit (default: %(default)s)")
+    parser.set_defaults(run=_run)

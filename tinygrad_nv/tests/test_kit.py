@@ -1,0 +1,32 @@
+"""The conformance kit, and a training run, on the simulator."""
+
+import numpy as np
+import pytest
+
+from tinycore.testing import conformance_test, transformer_losses
+
+DEVICES = [f"{x}+NV::sm_{arch}" for arch in (75, 80, 90) for x in ("SIM", "SIM_KERNEL")]
+OTHER_CHIPS = [f"SIM_KERNEL+NV::sm_{arch}" for arch in (86, 89, 100, 120)]
+with_tools = pytest.mark.usefixtures("nvidia_tools")
+
+test_quick_kit = conformance_test("SIM+NV::sm_90", quick=True)
+test_quick_kit_with_no_library = with_tools(conformance_test("SIM_KERNEL+NV::sm_80", quick=True))
+test_whole_kit = pytest.mark.slow(with_tools(conformance_test(*DEVICES)))
+test_other_chips = pytest.mark.slow(with_tools(conformance_test(*OTHER_CHIPS, quick=True)))
+
+
+@pytest.fixture(scope="module")
+def losses_on_the_cpu():
+    pytest.importorskip("tinygrad_cpu.backend")
+    return transformer_losses("CPU")
+
+
+@with_tools
+@pytest.mark.parametrize(
+    "device",
+    [x if x == "SIM+NV::sm_90" else pytest.param(x, marks=pytest.mark.slow) for x in DEVICES],
+)
+def test_a_transformer_trains_to_the_losses_of_the_cpu(device, losses_on_the_cpu):
+    losses = transformer_losses(device)
+    np.testing.assert_allclose(losses, losses_on_the_cpu, rtol=1e-3)
+    assert losses[-1] < losses[0]
