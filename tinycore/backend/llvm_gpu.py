@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from tinycore.backend.llvm_renderer import (
     LLVMRenderer,
-    _constant,
     _in_memory,
     _is_true,
     _Value,
@@ -64,8 +63,8 @@ class LLVMGPURenderer(LLVMRenderer):
         self._label(f"{name}.done")
         if result is None:
             return None
-        zero, kind = _constant(0, result.dtype).name, llvm_type(result.dtype)
-        return self._op(result.dtype, f"phi {kind} [{result.name}, %{name}], [{zero}, %{before}]")
+        incoming = f"[{result.name}, %{name}], [zeroinitializer, %{before}]"
+        return self._op(result.dtype, f"phi {llvm_type(result.dtype)} {incoming}")
 
     def _operand(self, node: UOp, dtype: DType) -> str:
         return f"{self.address(*node.src[:2])}, align {dtype.itemsize * dtype.lanes}"
