@@ -25,11 +25,12 @@ class Architecture:
         return f"sm_{self.capability}"
 
     def target(self, multiprocessors: int, tf32: bool, features: tuple[str, ...]) -> Target:
+        is_ampere_or_later = self.capability >= 80
         return Target(
             self.name,
             ops=LLVM_OPS,
             float32_ops=frozenset(POWERS),
-            storage_dtypes=frozenset([dtypes.float16]),
+            storage_dtypes=frozenset([dtypes.float16, *[dtypes.bfloat16] * is_ampere_or_later]),
             index_bits=32,
             row_bytes=1 << 18,
             parallelism=multiprocessors or self.multiprocessors,
@@ -39,7 +40,7 @@ class Architecture:
             shared_bytes=self.shared_kib * 1024,
             access_bytes=16,
             max_buffers=384,  # parameters may take 4 KiB, scalars included
-            async_copies=self.capability >= 80,
+            async_copies=is_ampere_or_later,
             matrix_loads=True,
             tensor_cores=tensor_cores(self.capability, tf32),
             features=features,

@@ -99,6 +99,14 @@ def _arithmetic(name: str, rounding: str, ftz: str, sat: str, kind: str) -> Form
     return function, kind, (kind,) * arity
 
 
+@formula(r"(add|sub|fma)(?:\.rn)?\.f32\.(b?f16)")
+def _mixed_precision(name: str, narrow: str) -> Formula:
+    """Blackwell's: all operands but the last have 16 bits."""
+    function, arity = _FUNCTIONS[name]
+    kinds = (*[narrow] * (arity - 1), "f32")
+    return lambda *stored: encode(function(*map(decode, stored, kinds)), "f32"), "f32", kinds
+
+
 @formula(rf"(min|max)(\.ftz)?(\.NaN)?\.{_FLOAT}")
 def _min_or_max(name: str, ftz: str, nan: str, kind: str) -> Formula:
     function = _on_numbers(_extreme(name == "max", bool(nan)), kind, "rn", bool(ftz), False)
