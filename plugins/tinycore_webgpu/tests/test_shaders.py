@@ -43,6 +43,7 @@ def test_the_driver_does_not_simplify_floats():
         lambda a: a - a,
         lambda a: a + -a,
         lambda a: a / a,
+        lambda a: a / 0.0,
         lambda a: a + 1e8 - 1e8,
         lambda a: a * 4 * 0.25,
         lambda a: -a,
@@ -79,14 +80,14 @@ def test_a_tensor_larger_than_a_binding_is_read_and_written(limit, dtype):
 
 def test_too_many_bindings_are_refused_by_name(limit):
     limit(binding_bytes=1024)
-    with pytest.raises(DeviceError, match="WEBGPU cannot run .* 10 bindings"):
+    with pytest.raises(DeviceError, match=r"WEBGPU cannot run .* 10 bindings"):
         (Tensor(np.zeros(1237, np.float32)) + 1).realize()
 
 
 def test_float64_is_moved_and_cast_but_not_computed():
     x = rng.normal(size=(4, 3))
     assert_array_equal(Tensor(x).T.float().double().numpy(), x.T.astype(np.float32))
-    with pytest.raises(DeviceError, match="WEBGPU.* has no float64 arithmetic"):
+    with pytest.raises(DeviceError, match=r"WEBGPU.* has no float64 arithmetic"):
         Tensor(x).exp().realize()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,10 @@ class WebGPUDevice(Device):
         self._bind_groups: dict[tuple[object, ...], wgpu.GPUBindGroup] = {}
         self._alarm = self._new_buffer(4)
         self._suspects: set[str] = set()  # the kernels that may have set it
+        self._is_usable = lambda pid=os.getpid, ends=sys.is_finalizing: (
+            pid() == self._process and not ends()
+        )
+        """Holds what it calls, since finalizers run while modules are being cleared."""
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
@@ -87,7 +92,7 @@ class WebGPUDevice(Device):
         return buffer
 
     def free(self, handle: wgpu.GPUBuffer, nbytes: int) -> None:
-        if os.getpid() == self._process:
+        if self._is_usable():
             self._allocator.free(handle, nbytes)
 
     def copy_in(self, destination: Region, source: memoryview) -> None:
@@ -169,6 +174,6 @@ class WebGPUDevice(Device):
             self._queue.write(self._alarm, 0, memoryview(bytes(4)))
             raise DeviceError(
                 f"WEBGPU's driver cut the loops of {' or '.join(sorted(suspects))} short, so the "
-                "result is wrong. It allows a work item only so many steps: work on smaller pieces, "
-                "or use the device CPU"
+                "result is wrong. It allows a work item only so many steps: work on smaller "
+                "pieces, or use the device CPU"
             )

@@ -1,8 +1,8 @@
 """Scalar types, constants and elementwise ops in WGSL.
 
 A WGSL compiler may reorder float arithmetic and assume that there is no NaN or infinity. So it is
-kept from seeing: `hide` passes a float through an XOR with a zero that only the launch knows, and
-NaNs are found by their bits.
+kept from seeing: `hide` adds to a float's bits a zero that only the launch knows, and NaNs are found
+by their bits.
 """
 
 from __future__ import annotations
@@ -14,10 +14,12 @@ from collections.abc import Sequence
 from tinycore.backend import DType, Ops, UOp, dtypes
 
 HELPERS = """\
-fn hide(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ zero); }
+fn hide(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) + zero); }
 fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
 fn ordered(a: f32, b: f32) -> bool { return !(is_nan(a) | is_nan(b)); }
-fn to_i32(x: f32) -> i32 { return select(select(i32(x), 2147483647i, x >= 0x1p31f), 0i, is_nan(x)); }
+fn to_i32(x: f32) -> i32 {
+  return select(select(i32(x), 2147483647i, x >= 0x1p31f), 0i, is_nan(x));
+}
 """
 
 _OPERATORS = {
@@ -73,7 +75,7 @@ def literal(value: float, dtype: DType) -> str:
         return "i32(-2147483648)" if value == -(2**31) else f"({text})" if value < 0 else text
     # WGSL has no constant that is not finite, and a zero would let `x * 0` and `x + 0` fold.
     if not math.isfinite(value) or abs(value) < 2.0**-126:
-        return f"bitcast<f32>({struct.unpack('<I', struct.pack('<f', value))[0]:#x}u ^ zero)"
+        return f"bitcast<f32>({struct.unpack('<I', struct.pack('<f', value))[0]:#x}u + zero)"
     return f"({value!r}f)" if value < 0 else f"{value!r}f"
 
 

@@ -44,7 +44,7 @@ class Memory:
         """The arrays, and the functions that reach a unit by its number."""
         element = "atomic<u32>" if self.is_atomic else self.type
         if self.buffer.op is Ops.PARAM:
-            # All are writable: one dispatch cannot have a read-only and a writable part of an arena.
+            # All are writable: a dispatch cannot bind one arena as both read-only and writable.
             arrays = [f"{self.name}_{i}" for i in range(len(self.bindings()))]
             lines = [
                 f"@group(0) @binding({number}) var<storage, read_write> {array}: array<{element}>;"
