@@ -2,6 +2,7 @@
 
 from tinycore import nn
 from tinycore.backend.contract import DeviceError
+from tinycore.export import LoadedJit, load_jit, save_jit
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.uop import Variable
 from tinycore.options import Context, getenv
@@ -20,6 +21,7 @@ __all__ = [
     "DeviceError",
     "GlobalCounters",
     "JitError",
+    "LoadedJit",
     "Tensor",
     "TinyJit",
     "Variable",
@@ -27,6 +29,8 @@ __all__ = [
     "custom_gradient",
     "dtypes",
     "getenv",
+    "load_jit",
     "nn",
     "no_grad",
+    "save_jit",
 ]

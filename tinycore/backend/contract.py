@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -47,6 +47,8 @@ class Compiler(ABC):
     target: Target
     fingerprint: str
     """Changes whenever the code behind these methods does. Part of the compile cache's key."""
+    binary_version: int = 1
+    """Goes up when the device can no longer run the programs of earlier releases."""
 
     def schedule(self, nest: LoopNest) -> None:  # noqa: B027
         """Apply loop transforms. With none, one work item runs plain scalar loops."""
@@ -57,6 +59,17 @@ class Compiler(ABC):
         `constants` are the buffers, by position, that seldom change between runs.
         """
         return None
+
+    def requirements(self) -> Collection[str]:
+        """What its programs need of a machine, beyond the limits that a `Program` states.
+
+        An exported file loads only where each is among the compiler's `capabilities`.
+        """
+        return (self.target.arch, *self.target.features)
+
+    def capabilities(self) -> Collection[str]:
+        """All the requirements that the machine which it compiles for meets."""
+        return self.requirements()
 
     @abstractmethod
     def render(self, kernel: LinearKernel) -> str:

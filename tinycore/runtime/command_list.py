@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from tinycore.backend.contract import (
     Command,
@@ -26,6 +27,8 @@ from tinycore.ir.uop import Size, UOp, as_node
 from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
 from tinycore.runtime.counters import GlobalCounters
+from tinycore.runtime.devices.null import RememberingDevice
+from tinycore.runtime.origins import plan_origins
 from tinycore.runtime.plugins import manager
 from tinycore.runtime.programs import load_kernel
 from tinycore.runtime.selection import open_device
@@ -42,6 +45,19 @@ Scalars = Sequence[int | float]
 MAX_PACKED_BYTES = 256 << 20
 """Packed weights are a second copy, so a list with more constants than this packs as it goes."""
 _on_launch = manager.hook.tinycore_on_launch
+
+
+class Listing(NamedTuple):
+    """A command list as plain data: each Launch holds a `Program`."""
+
+    packing: list[Command]
+    commands: list[Command]
+    arena_bytes: int
+    fixed: dict[int, Buffer]
+    written: set[int]
+    """The numbers of the fixed buffers that `commands` write."""
+    packed: set[int]
+    """The numbers of those that `packing` fills."""
 
 
 class CommandList:
@@ -61,6 +77,9 @@ class CommandList:
         self.device_name = device
         self._device = open_device(device)
         steps, fixed = drop_dead_steps(steps, temporaries), dict(fixed or {})
+        self._as_given = None
+        if isinstance(self._device, RememberingDevice):
+            self._as_given = steps, temporaries, dict(fixed)
         written = {step.buffers[0] for step in steps}
         self._written = [slot for slot in range(slot_count) if slot in written]
         self._written_fixed = [buffer for slot, buffer in fixed.items() if slot in written]
@@ -126,9 +145,31 @@ class CommandList:
         steps = (renumbered(step, numbers.__getitem__) for step in self._steps)
         return [(step.kernel.graph, *step[1:]) if isinstance(step, Run) else step for step in steps]
 
+    def listing(self) -> Listing:
+        def plain(step: Step, command: Command) -> Command:
+            if isinstance(step, Run) and isinstance(command, Launch):
+                return command._replace(loaded=self._programs[step.kernel])
+            return command
+
+        fixed = {self._slot(slot).number: x for slot, x in self._fixed_buffers.items()}
+        written = set(self._written_fixed)
+        return Listing(
+            [plain(*pair) for pair in self._packing],
+            list(map(plain, self._steps, self._commands)),
+            self._memory.nbytes,
+            fixed,
+            {number for number, buffer in fixed.items() if buffer in written},
+            {self._slot(step.buffers[0]).number for step, _ in self._packing},
+        )
+
     def run(self, buffers: Sequence[Buffer], scalars: Scalars = ()) -> None:
         if not self._commands:
             return
+        origins = []
+        if self._as_given is not None:
+            steps, temporaries, fixed = self._as_given
+            handles = {slot: x.region.handle for slot, x in (*enumerate(buffers), *fixed.items())}
+            origins = plan_origins(steps, temporaries, scalars, handles)
         regions = [buffer.region for buffer in buffers]
         if self._memory.offsets:  # even if they are all empty, the commands name the arena
             arena = Buffer(self.device_name, self._memory.nbytes)
@@ -150,6 +191,8 @@ class CommandList:
             self._one_by_one(zip(self._steps, self._commands), regions, scalars, watch)
         else:
             self._replay(regions, scalars)
+        for handle, origin in origins:
+            handle.origin = origin
         flops, traffic = self._flops.arg, self._traffic.arg
         if self._variables:
             values = {variable: int(scalars[i]) for variable, i in self._variables.items()}

@@ -80,6 +80,11 @@ def _canonical(text: str | None, default: str) -> str:
     return DiskName(name) if spec.path else name
 
 
+def best_device() -> str:
+    """The default device, were `DEV` not set."""
+    return _canonical(None, "")
+
+
 def _canonical_group(devices: Sequence[str]) -> DeviceName:
     if not devices or not all(isinstance(name, str) and name for name in devices):
         raise TypeError(f"several devices are named as in ('CPU:0', 'CPU:1'), not {devices!r}")

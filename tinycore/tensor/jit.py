@@ -75,6 +75,11 @@ def _traced_call(function: Callable[..., Any], arguments: Arguments, trace: Trac
         active_trace.reset(token)
 
 
+def _key(arguments: Arguments) -> Hashable:
+    now = options()
+    return arguments.key, now.TRAINING, now.NO_GRAD, now.DEV, now.BEAM, now.JITBEAM
+
+
 class TinyJit(Generic[T]):
     """Wraps a function of tensors so that later calls replay its kernels, with no Python.
 
@@ -106,14 +111,7 @@ class TinyJit(Generic[T]):
         if settings.JIT == "0" or settings.CHECK or active_trace.get() is not None:
             return self.fxn(*args, **kwargs)
         arguments = Arguments(args, kwargs)
-        key = (
-            arguments.key,
-            settings.TRAINING,
-            settings.NO_GRAD,
-            settings.DEV,
-            settings.BEAM,
-            settings.JITBEAM,
-        )
+        key = _key(arguments)
         captures = self._captures.get(key)
         for capture in captures or ():
             if (inputs := capture.inputs_for(arguments)) is not None:
@@ -131,6 +129,11 @@ class TinyJit(Generic[T]):
         if settings.DEBUG >= 1:
             print(f"captured {self._name}", file=sys.stderr)
         return returned
+
+    def _capture_for(self, arguments: Arguments) -> Capture | None:
+        """The one that a call would replay."""
+        captures = self._captures.get(_key(arguments)) or ()
+        return next((x for x in captures if x.inputs_for(arguments) is not None), None)
 
     @property
     def _name(self) -> str:

@@ -33,6 +33,9 @@ class CPUCompiler(Compiler):
     def split(self, kernel: Kernel, constants: frozenset[int]) -> Split | None:
         return choose_split(kernel, constants, self.target)
 
+    def requirements(self) -> set[str]:
+        return self.machine.requirements()
+
     def render(self, kernel: LinearKernel) -> str:
         machine, dots = self.machine, word_dots(self.target)
         return CPURenderer(kernel, machine.calling_convention, machine.is_arm, dots).render()

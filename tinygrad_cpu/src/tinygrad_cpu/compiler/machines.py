@@ -12,6 +12,60 @@ from tinygrad_cpu.tensor_cores import VECTOR_UNITS, dot_products
 # Objects are ELF on every system, because the driver loads them itself.
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _ARM_ALWAYS = ("+neon", "+reserve-x18")  # macOS and Windows keep x18 for themselves
+# What the x86-64 psABI's levels add, of the instructions that kernels use.
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+# Cryptography and the operating system's instructions, which LLVM emits only for their intrinsics.
+_NEVER_IN_KERNELS = set(
+    [
+        "aes",
+        "cldemote",
+        "clflushopt",
+        "clwb",
+        "clzero",
+        "enqcmd",
+        "fsgsbase",
+        "fxsr",
+        "hreset",
+        "invpcid",
+        "kl",
+        "lwp",
+        "movdir64b",
+        "movdiri",
+        "mwaitx",
+        "pclmul",
+        "pconfig",
+        "pku",
+        "ptwrite",
+        "rdpid",
+        "rdpru",
+        "rdrnd",
+        "rdseed",
+        "reserve-x18",
+        "rtm",
+        "serialize",
+        "sgx",
+        "sha",
+        "sha512",
+        "shstk",
+        "sm3",
+        "sm4",
+        "tsxldtrk",
+        "uintr",
+        "usermsr",
+        "vaes",
+        "vpclmulqdq",
+        "waitpkg",
+        "wbnoinvd",
+        "widekl",
+        "xsave",
+        "xsavec",
+        "xsaveopt",
+        "xsaves",
+    ]
+)
 
 
 class Machine(NamedTuple):
@@ -30,6 +84,18 @@ class Machine(NamedTuple):
     def calling_convention(self) -> str:
         """Of functions that the host's C calls, or that call it."""
         return "win64cc" if sys.platform == "win32" and self.triple == _X86 else "ccc"
+
+    def requirements(self) -> set[str]:
+        """The instructions that its kernels may have, and how they are called."""
+        found = {x[1:] for x in self.features if x[0] == "+"} - _NEVER_IN_KERNELS
+        if self.is_arm and self.cpu != "generic":
+            found.add(self.cpu)  # LLVM takes what `features` leaves unsaid from the name
+        return {
+            self.triple.partition("-")[0],
+            self.calling_convention,
+            *found,
+            *_LEVELS.get(self.cpu, ()),
+        }
 
     def target(self) -> Target:
         converts_halves = self.is_arm or "+f16c" in self.features
