@@ -195,8 +195,10 @@ def _sum_products(
             return sums, [ready]
         ahead, effects = step + (stages - 1), []
         # Loads start before the products, and stores from registers wait until after them.
-        for panel, values, fetch in zip(panels, evaluate(ahead), fetches):
-            first = [ready] if fetch else [ready, *itertools.chain(*values), *sums]
+        blocks = list(zip(panels, evaluate(ahead), fetches))
+        held = [x for _, values, fetch in blocks if not fetch for x in itertools.chain(*values)]
+        for panel, values, fetch in blocks:
+            first = [ready] if fetch else [ready, *held, *sums]
             effects.append(panel.fill(ahead % stages, values, *first))
         return sums, effects
 

@@ -6,6 +6,7 @@ A place in a block is (side, k): a row of the left operand or a column of the ri
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -68,6 +69,7 @@ class Shape(NamedTuple):
     """Which way is contiguous in shared memory."""
     swizzled: bool
     """Rows avoid each other's banks by permuting their chunks, or else by padding."""
+    matrix_loads: bool = False
 
     @property
     def width(self) -> int:
@@ -116,11 +118,14 @@ class Panel:
         if written != read:
             runs[written] = min(widest, share // runs[read], sizes[written])
         counts = [size // run for size, run in zip(sizes, runs)]
+        # Neighbours along a transposed operand write to one bank, so only four accesses adjoin.
+        near = counts[read] if written == read else math.gcd(counts[read], 4 * widest // runs[read])
         shares = []
         for first in range(0, counts[0] * counts[1], team.size):
             unit = team.item + first
-            corner = [unit // counts[read] % counts[1 - read]] * 2
-            corner[read] = unit % counts[read]
+            corner = [unit // near % counts[1 - read]] * 2
+            further = unit // (near * counts[1 - read]) % (counts[read] // near)
+            corner[read] = further * near + unit % near
             places = [
                 (simplify(corner[0] * runs[0] + i), simplify(corner[1] * runs[1] + j))
                 for i, j in itertools.product(*map(range, runs))
@@ -175,7 +180,7 @@ class Panel:
     def fragment(self, ready: UOp, stage: Size, side: Size, k: Size, layout: Layout) -> list[UOp]:
         """This lane's elements of the matrix that starts at (side, k), read after `ready`."""
         buffer, lane = after(self.buffer, ready), self.team.item
-        if not self.shape.swizzled:
+        if not self.shape.matrix_loads:
             i, j = offset_of(layout.lanes, lane)
             places = (layout.place(0, element) for element in range(layout.count))
             return [load(buffer, self.position(stage, side + i + a, k + j + b)) for a, b in places]

@@ -161,7 +161,7 @@ class CoreTiling(Tiling):
             itemsize = self.core.factor.itemsize
             matrices = suits_matrix_loads(layout, itemsize, self.target)
             transposes = matrices and itemsize == 2 and not operand.lies_along_depth
-            return Shape(side, self.depth, not transposes, matrices)
+            return Shape(side, self.depth, not transposes, True, matrices)
 
         return shape(left, self.rows, self._layouts[0]), shape(
             right, self.columns, self._layouts[1]
