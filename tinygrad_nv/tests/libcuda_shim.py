@@ -26,7 +26,8 @@ from tinycore.backend import DeviceError
 SOURCE = """
 void *(*resolve)(const char *, int);
 int cuGetProcAddress_v2(const char *name, void **found, int version, long flags, int *status) {
-  *found = resolve(name, version);
+  int itself = !__builtin_strcmp(name, "cuGetProcAddress");
+  *found = itself ? (void *)cuGetProcAddress_v2 : resolve(name, version);
   if (status) *status = !*found;
   return 0;
 }

@@ -11,8 +11,12 @@ from tinygrad_nv.driver.kernel.client import Client
 from tinygrad_nv.driver.kernel.methods import Compute
 from tinygrad_nv.driver.kernel.structs import BRANCHES, Structs
 from tinygrad_nv.driver.kernel.system import System
+from tinygrad_nv.simulator.chips import chip_for
+from tinygrad_nv.simulator.devices import SimulatedKernelDevice
+from tinygrad_nv.simulator.kernel.files import KernelDriver
 
-from tinycore.backend import DeviceError, Launch, Slot
+from tinycore.backend import DeviceError, DeviceSpec, Launch, Slot
+from tinygrad_nv import interfaces
 
 pytestmark = pytest.mark.usefixtures("nvidia_tools")
 
@@ -46,6 +50,13 @@ def test_a_device_file_that_does_not_open_says_what_to_do(number, hint):
 
     with pytest.raises(DeviceError, match=f"/dev/nvidiactl.*{hint}"):
         Client(Closed())
+
+
+def test_a_container_counts_only_the_gpus_that_it_has_files_for():
+    driver = KernelDriver(chip_for("sm_90"))
+    driver.paths = {k: v for k, v in driver.paths.items() if v is None or v.index == 3}
+    device = interfaces.open_kernel(DeviceSpec("NV"), Client(driver), SimulatedKernelDevice)
+    assert (device.gpu.minor, run(device, ADD)) == (3, 3)
 
 
 def test_the_real_system_calls_share_a_mapping_and_fill_an_argument(tmp_path):

@@ -52,8 +52,9 @@ def test_a_misspelt_member_is_an_error():
 
 
 @pytest.mark.parametrize("chip", GENERATIONS)
-def test_each_chip_has_the_classes_chosen_for_it(chip):
-    assert set(GENERATIONS[chip][:4]) <= {getattr(numbers, x) for x in RECORD["chips"][chip]}
+def test_each_chip_has_the_classes_of_its_generation_and_of_no_other(chip):
+    classes = {getattr(numbers, name) for name in RECORD["chips"][chip]}
+    assert [name for name, row in GENERATIONS.items() if set(row[:4]) <= classes] == [chip]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A decode step of GPT-2 small with random weights: from a token on the host to the next one."""
+"""A decode step of GPT-2 small with random weights, in both libraries."""
 
 from __future__ import annotations
 
@@ -43,12 +43,13 @@ def _our_step(weights: dict[Any, Tensor], layers: int, token: Tensor, place: Any
         for cache, row in zip((weights[layer, "keys"], weights[layer, "values"]), new):
             cache.shrink((None, (place, place + 1), None)).assign(row[0])
             seen.append(cache.shrink((None, (0, place + 1), None)))
-        x = x + linear(query[0].scaled_dot_product_attention(*seen).reshape(1, -1), layer, "out")
+        mixed = query[0].scaled_dot_product_attention(seen[0], seen[1])
+        x = x + linear(mixed.reshape(1, -1), layer, "out")
         x = x + linear(linear(norm(x, (layer, "second")), layer, "up").gelu(), layer, "down")
     return (norm(x, "last") @ weights["words"].T)[0]
 
 
-def _their_step(torch: Any, weights: dict[Any, Any], layers: int, token: int, place: int) -> Any:
+def _their_step(torch: Any, weights: dict[Any, Any], layers: int, token: Any, place: int) -> Any:
     functions = torch.nn.functional
 
     def norm(x: Any, name: object) -> Any:
@@ -57,7 +58,7 @@ def _their_step(torch: Any, weights: dict[Any, Any], layers: int, token: int, pl
     def linear(x: Any, *name: object) -> Any:
         return torch.addmm(weights[(*name, "bias")], x, weights[name])
 
-    x = (weights["words"][token] + weights["places"][place])[None]
+    x = weights["words"][token] + weights["places"][place]
     for layer in range(layers):
         query, *new = linear(norm(x, (layer, "first")), layer, "in").view(3, -1, 1, _HEAD_WIDTH)
         seen = []
@@ -71,37 +72,45 @@ def _their_step(torch: Any, weights: dict[Any, Any], layers: int, token: int, pl
     return (norm(x, "last") @ weights["words"].T)[0]
 
 
-def _generator(step: Callable[[int, int], tuple[Any, Any]], places: range) -> Callable[[], Any]:
-    """Each call feeds the last call's token, waits for the next, and returns its logits."""
-    token, cycle = 0, itertools.cycle(places)
+def _generator(
+    step: Callable[[Any, int], tuple[Any, Any]], token: Any, places: range, waits: bool
+) -> Callable[[], Any]:
+    """Each call feeds the token that the last one chose, and returns the logits."""
+    cycle = itertools.cycle(places)
 
     def advance() -> Any:
         nonlocal token
-        logits, best = step(token, next(cycle))
-        token = int(best.item())
+        logits, token = step(token, next(cycle))
+        if waits:
+            token.item()
         return logits
 
     return advance
 
 
-def decode_step(bench: Bench) -> Race:
+def decode_step(waits: bool, bench: Bench) -> Race:
+    """If it `waits`, the host reads each token before it starts the next step, as in a chat."""
     layers, width, words, context = (1, 128, 300, 32) if bench.quick else (12, 768, 50257, 1024)
     ours, theirs = _weights(bench, layers, width, words, context)
     variable, places = Variable("place", 0, context - 1), range(context // 8, context // 4)
 
     @TinyJit
-    def our_step(token: Tensor, place: Any) -> tuple[Tensor, Tensor]:
+    def jitted(token: Tensor, place: Any) -> tuple[Tensor, Tensor]:
         logits = _our_step(ours, layers, token, place).contiguous()
-        return logits, logits.argmax().realize(logits)
+        return logits, logits.argmax(0, keepdim=True).realize(logits)
 
-    def their_step(token: int, place: int) -> tuple[Any, Any]:
+    def our_step(token: Tensor, place: int) -> tuple[Tensor, Tensor]:
+        return jitted(token, variable.bind(place))
+
+    def their_step(token: Any, place: int) -> tuple[Any, Any]:
         logits = _their_step(bench.torch, theirs, layers, token, place)
-        return logits, logits.argmax()
+        return logits, logits.argmax(0, keepdim=True)
 
+    their_token = bench.torch and bench.torch.tensor([0], device=theirs["words"].device)
     return Race(
-        _generator(lambda token, place: our_step(Tensor([token]), variable.bind(place)), places),
-        _generator(their_step, places),
+        _generator(our_step, Tensor([0]), places, waits),
+        _generator(their_step, their_token, places, waits),
         f"float32, places {places[0]}-{places[-1]}",
         tolerance=1e-3,
-        target="latency",
+        target="latency" * waits,
     )

@@ -1,4 +1,4 @@
-"""The entry point. Every program that opens a device imports it, so it only declares the command."""
+"""Declares the command, and no more: every program that opens a device imports this."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentPars
     parser = commands.add_parser(
         "nv-report",
         help="check an NVIDIA GPU, and time it beside PyTorch",
-        description="Run the conformance kit on an NVIDIA GPU, and time it beside PyTorch. It needs "
-        "no network. The exit status is 1 if anything is wrong or unfinished; a missed target of "
-        "speed is only reported.",
+        description="Run the conformance kit on an NVIDIA GPU, and time it beside PyTorch. It "
+        "needs no network. The exit status is 1 if anything is wrong or unfinished; a missed "
+        "target of speed is only reported.",
     )
     add = parser.add_argument
     add("device", nargs="?", default="NV", help="such as NV:1 or KERNEL+NV (default: %(default)s)")

@@ -22,7 +22,7 @@ _STATUS_NAMES = {value: name for name, value in vars(nv).items() if name.startsw
 
 
 def _check(status: int, what: str) -> None:
-    if status == nv.NV_ERR_NO_MEMORY:
+    if status in (nv.NV_ERR_NO_MEMORY, nv.NV_ERR_INSUFFICIENT_RESOURCES):
         raise MemoryError(f"no memory to {what}; `nvidia-smi` shows who holds the GPU's")
     if status != nv.NV_OK:
         name = _STATUS_NAMES.get(status, f"status {status:#x}")
@@ -97,9 +97,10 @@ class Client:
         _check(argument.rmStatus, what)
 
     def cards(self) -> list[Any]:
+        """The driver lists all of the machine's, but a container has files for only some."""
         cards = (self.structs.Card * nv.NV_MAX_DEVICES)()
         self.escape(nv.NV_ESC_CARD_INFO, cards)
-        return [card for card in cards if card.valid]
+        return [x for x in cards if x.valid and self.system.exists(f"/dev/nvidia{x.minor_number}")]
 
     def open_card(self, minor: int) -> int:
         file = self.open(f"/dev/nvidia{minor}")

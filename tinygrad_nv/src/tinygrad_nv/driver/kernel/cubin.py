@@ -99,7 +99,7 @@ def _pointers(
                 if kind != _R_CUDA_64 or home not in starts:
                     raise ValueError(f"{section.name} needs a linker (relocation {kind})")
                 place = starts[section.info] + offset
-                addend = addend or struct.unpack_from("<q", image, place)
+                addend = addend or [*struct.unpack_from("<q", image, place)]
                 yield place, starts[home] + value + addend[0]
 
 

@@ -15,7 +15,7 @@ class GPU:
         self.client, structs = client, client.structs
         cards = client.cards()
         if index >= len(cards):
-            raise DeviceError(f"there is no GPU {index}; NVIDIA's driver has {len(cards)}")
+            raise DeviceError(f"there is no GPU {index}; /dev has {len(cards)}")
         self.minor = cards[index].minor_number
         client.open_card(self.minor)  # the GPU stays initialized for as long as this is open
         identity = structs.Identity(gpuId=cards[index].gpu_id)

@@ -10,6 +10,9 @@ from typing import Any
 class System:
     """Each method raises OSError as its system call does."""
 
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
     def open(self, path: str) -> int:
         return os.open(path, os.O_RDWR)
 

@@ -54,6 +54,8 @@ class KernelDriver(System):
         self._version, self._structs = version, Structs(int(version.split(".")[0]))
         self.manager = ResourceManager(chip, self._structs)
         self._unified = UnifiedMemory(self.manager, lambda x: self._is(x, CONTROL_PATH))
+        self.paths: dict[str, Card | None] = {CONTROL_PATH: None, UNIFIED_PATH: None}
+        self.paths |= {f"/dev/nvidia{card.index}": card for card in self.manager.cards}
         self._files: dict[int, _File] = {}
         self._numbers = itertools.count(1000)
         self._puts: dict[int, int] = {}
@@ -62,10 +64,12 @@ class KernelDriver(System):
     def _is(self, file: int, path: str) -> bool:
         return file in self._files and self._files[file].path == path
 
+    def exists(self, path: str) -> bool:
+        return path in self.paths
+
     def open(self, path: str) -> int:
-        card = {f"/dev/nvidia{x.index}": x for x in self.manager.cards}.get(path)
-        _insist(card or path in (CONTROL_PATH, UNIFIED_PATH), errno.ENOENT)
-        if card is not None:
+        _insist(self.exists(path), errno.ENOENT)
+        if (card := self.paths[path]) is not None:
             card.is_open = True
         number = next(self._numbers)
         self._files[number] = _File(path, card)
@@ -150,7 +154,7 @@ class KernelDriver(System):
         with self._lock:
             manager, doorbell = self.manager, nv.NVC361_NOTIFY_CHANNEL_PENDING
             own = {k: v for k, v in manager.resources.items() if v.card is manager.cards[index]}
-            rung = set()
+            rung: set[int] = set()
             for registers in (x for x in own.values() if x.kind == manager.generation.usermode):
                 rung.update(struct.unpack_from("<I", registers.memory, doorbell))
                 struct.pack_into("<I", registers.memory, doorbell, 0)

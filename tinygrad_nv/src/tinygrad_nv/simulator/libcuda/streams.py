@@ -199,11 +199,11 @@ class Streams(Contexts):
         for (offset, size), address in zip(kernel.parameters, addresses):
             parameters[offset : offset + size] = ctypes.string_at(address, size)
         arguments = function.context.space, grid, block, bytes(parameters), shared_bytes
-        return functools.partial(self._launch, function, arguments)
+        return functools.partial(self._launch, function, (*arguments, self.chip.max_steps))
 
     def _launch(self, function: Function, arguments: Any) -> None:
         self.find(driver.CUmodule, function.module)
-        function.kernel.launch(*arguments, self.chip.max_steps)
+        function.kernel.launch(*arguments)
 
     @exported()
     def cuLaunchKernel(self, function: Any, *rest: Any) -> None:
