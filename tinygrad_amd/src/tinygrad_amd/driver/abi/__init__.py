@@ -1,0 +1,1 @@
+"""The layouts that the kernel and the hardware define, under the names of their C headers."""
