@@ -11,7 +11,7 @@ from tinycore.backend import Device
 
 
 class BareDevice(Device):
-    """Each allocation is mapped at its exact size, so any access past it faults."""
+    """Each allocation has a mapping of its own, so an access past its last 64 bytes faults."""
 
     def __init__(self, arch, renderer=""):
         self.compiler = compiler_for(arch, renderer)
@@ -21,7 +21,7 @@ class BareDevice(Device):
     def allocate(self, nbytes):
         address = self.next_address
         # A scalar load may be widened to the next multiple of its size.
-        self.space.map(address, np.full(-(-max(nbytes, 1) // 4) * 4, 0xEE, np.uint8))
+        self.space.map(address, np.full(-(-max(nbytes, 1) // 64) * 64, 0xEE, np.uint8))
         self.next_address += (nbytes + 8192) // 4096 * 4096
         return address
 

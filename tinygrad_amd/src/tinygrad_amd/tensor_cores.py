@@ -1,7 +1,7 @@
 """The matrix instructions of each family of chips, named as LLVM's intrinsics are.
 
-In every row, a lane holds one run of neighbouring depths, which is one wide read of LDS. The guides
-number the depths otherwise for some (RDNA4's 16-bit factors, RDNA4 in wave64, CDNA4's 16x16x128).
+In every row, a lane holds one run of neighbouring depths, which is one wide read of LDS. AMD
+numbers the depths otherwise for some (RDNA4's 16-bit factors, RDNA4 in wave64, CDNA4's 16x16x128).
 Both factors are renumbered alike, which changes no sum.
 """
 

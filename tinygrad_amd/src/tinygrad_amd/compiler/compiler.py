@@ -52,7 +52,7 @@ class AMDCompiler(GPUCompiler):
             access_bytes=16,
             max_buffers=384,  # HIP passes at most 4 KiB of arguments
             tensor_cores=tensor_cores(chip.family, wave),
-            row_bytes=chip.lds_bytes // 2,
+            row_bytes=1 << 15,
         )
         code = source_fingerprint(_PACKAGE / "compiler", _PACKAGE / "renderer")
         self.fingerprint = f"{code} {tool}"

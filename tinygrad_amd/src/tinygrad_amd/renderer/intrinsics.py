@@ -30,7 +30,7 @@ def _dpp(control: int) -> Call:
 
 
 def exchange(chip: Chip, flip: int) -> list[Call]:
-    """Steps after which lane `i` has the int32 of lane `i ^ flip`. DPP costs least, and LDS most."""
+    """Steps that give lane `i` the int32 of lane `i ^ flip`. DPP costs least, and LDS most."""
     if flip < 4:
         return [_dpp(sum((lane ^ flip) << 2 * lane for lane in range(4)))]
     if chip.generation == 9:
@@ -39,11 +39,12 @@ def exchange(chip: Chip, flip: int) -> list[Call]:
         if flip < 32:
             return [Call("ds.swizzle", (VALUE, flip << 10 | 31))]  # the masks of XOR and AND
         return [Call("ds.bpermute", (PARTNER, VALUE))]
-    steps = [_dpp(_ROW_XMASK + flip % 16)] if flip % 16 else []
+    steps = [Call("permlane64", (VALUE,))] if flip & 32 else []
     if flip & 16:
         same_lanes = 0x76543210, 0xFEDCBA98
         steps.append(Call("permlanex16", (0, VALUE, *same_lanes, False, True)))
-    return steps + [Call("permlane64", (VALUE,))] * (flip >= 32)
+    # LLVM 22 would sink a last permlane64 into a branch that not all lanes take, but never a DPP.
+    return steps if flip == 16 else [*steps, _dpp(_ROW_XMASK + flip % 16)]
 
 
 def matrix_call(node: UOp) -> tuple[Call, DType]:

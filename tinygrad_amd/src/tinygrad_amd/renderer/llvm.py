@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from tinycore.backend import (
     DType,
     LinearKernel,
     LLVMGPURenderer,
+    Loop,
     Ops,
     UOp,
     buffer_of,
@@ -29,6 +30,7 @@ _WAIT_FOR_LDS = {
     11: "s.waitcnt(i32 u0xFC07)",
     12: "s.wait.dscnt(i16 0)",
 }
+_MAY_CROSS = 0x106  # a scheduling barrier's mask of plain arithmetic and reads of LDS
 # LLVM's optimizer would find that these are unused, but it is not run.
 _UNUSED_INPUTS = (
     *("dispatch-ptr", "dispatch-id", "queue-ptr", "implicitarg-ptr", "flat-scratch-init"),
@@ -48,6 +50,15 @@ def _is_near(buffer: UOp, position: UOp) -> bool:
     return isinstance(count, int) and count * base.dtype.itemsize <= _REACH
 
 
+def _products_of_loops(block: Iterable[UOp | Loop]) -> Iterator[list[UOp]]:
+    """The MMAs in the body of each loop that has some."""
+    for loop in block:
+        if isinstance(loop, Loop):
+            if products := [x for x in loop.body if isinstance(x, UOp) and x.op is Ops.MMA]:
+                yield products
+            yield from _products_of_loops(loop.body)
+
+
 class AMDGPURenderer(LLVMGPURenderer):
     pointer_types = {**LLVMGPURenderer.pointer_types, Ops.SCRATCH: "ptr addrspace(5)"}  # noqa: RUF012
 
@@ -55,6 +66,7 @@ class AMDGPURenderer(LLVMGPURenderer):
         super().__init__(kernel)
         self._chip = chip
         self._lds, self._private = shared_layout(kernel), scratch_layout(kernel)
+        self._products = list(_products_of_loops(kernel.body))
         # The core passes a position in 64 bits, unless the body reads it in fewer.
         self._scalars = {
             x.arg[0]: x.dtype if x.dtype in dtypes.all else dtypes.int64 for x in kernel.variables
@@ -99,7 +111,8 @@ class AMDGPURenderer(LLVMGPURenderer):
         self.declare(
             f'attributes #0 = {{ convergent nounwind "amdgpu-flat-work-group-size"="{size},{size}" '
             + " ".join(f'"amdgpu-no-{name}"' for name in unused)
-            + " }"
+            # With sums in accumulator registers, LLVM copies them all in each turn of a loop.
+            + ' "amdgpu-agpr-alloc"="0" }'
         )
         signature = f"@{kernel.name}({', '.join(parameters)})"
         return f"define protected amdgpu_kernel void {signature} #0 {{\n{body}\n}}"
@@ -184,7 +197,7 @@ class AMDGPURenderer(LLVMGPURenderer):
         self.declare('!0 = !{!"amdgpu-synchronize-as", !"local"}')
         self.lines += [
             '  fence syncscope("workgroup") release, !mmra !0',
-            # At the top of a loop, LLVM 22 drops the fence's own wait if only the back edge needs it.
+            # LLVM 22 drops the fence's own wait atop a loop, if only the back edge needs it.
             f"  call void @llvm.amdgcn.{_WAIT_FOR_LDS[self._chip.generation]}",
             "  call void @llvm.amdgcn.s.barrier()",
             '  fence syncscope("workgroup") acquire, !mmra !0',
@@ -207,7 +220,14 @@ class AMDGPURenderer(LLVMGPURenderer):
         )
         left, right, total = map(self._typed, node.src)
         values = {LEFT: self._bitcast(left, kind), RIGHT: self._bitcast(right, kind), TOTAL: total}
-        return self._intrinsic(llvm_type(node.dtype), call, values)
+        # The next panels are loaded before a loop's products and stored after them. LLVM would
+        # move the two together, and so wait for memory.
+        if any(node is products[0] for products in self._products):
+            self.lines.append(f"  call void @llvm.amdgcn.sched.barrier(i32 {_MAY_CROSS})")
+        result = self._intrinsic(llvm_type(node.dtype), call, values)
+        if any(node is products[-1] for products in self._products):
+            self.lines.append("  call void @llvm.amdgcn.sched.barrier(i32 0)")
+        return result
 
     def workgroup_op(self, node: UOp) -> str | None:
         if node.op is Ops.BARRIER:

@@ -26,7 +26,7 @@ from tinygrad_amd.simulator.isa.errors import SimulatorError
 from tinygrad_amd.simulator.isa.lanes import build_cross_lane
 from tinygrad_amd.simulator.isa.matrices import build_matrix
 from tinygrad_amd.simulator.isa.memory import Array
-from tinygrad_amd.simulator.isa.packed import build_mixed, build_packed
+from tinygrad_amd.simulator.isa.packed import build_dot, build_mixed, build_packed
 from tinygrad_amd.simulator.isa.waves import Step, Waves
 
 # These concern only timing and caches, of which the simulator has neither.
@@ -57,6 +57,8 @@ def _step(instruction: Instruction, chip: Chip, wave: int) -> Step:
     name, generation = instruction.name, chip.generation
     if name.startswith("v_pk_"):
         return build_packed(instruction)
+    if name.startswith("v_dot"):
+        return build_dot(instruction)
     if name.startswith("v_fma_mix"):
         return build_mixed(instruction)
     return (

@@ -89,6 +89,12 @@ def _across_rows(instruction: Instruction) -> Step:
     return _permutation(instruction, 1, sources)
 
 
+def _swap_halves(instruction: Instruction) -> Step:
+    """It reads lanes whether they are active or not."""
+    result, source = (operand.number for operand in instruction.operands)
+    return lambda waves: waves.set_vector(result, np.roll(waves.full(waves.v[source]), 32, 1))
+
+
 def _read_lane(instruction: Instruction) -> Step:
     result, source, *lane = instruction.operands
     read, write = access.word_reader(source), access.word_writer(result)
@@ -133,7 +139,7 @@ def build_cross_lane(instruction: Instruction, generation: int) -> Step | None:
         case "v_permlanex16_b32":
             return _across_rows(instruction)
         case "v_permlane64_b32":
-            return _permutation(instruction, 1, lambda waves: (_LANES ^ 32)[None] % waves.lanes)
+            return _swap_halves(instruction)
         case "v_readlane_b32" | "v_readfirstlane_b32":
             return _read_lane(instruction)
         case "v_writelane_b32":

@@ -1,7 +1,7 @@
 """The matrix instructions: WMMA on RDNA, and MFMA on CDNA.
 
-Each layout is written as the ISA guides give it, from an element to its lane and its place in the
-lane's registers. Nothing here reads the compiler's tables, so each checks the other.
+Each layout goes from an element to its lane and its place in the lane's registers, as AMD gives
+them. Nothing here reads the compiler's tables, so each checks the other.
 """
 
 from __future__ import annotations

@@ -1,12 +1,15 @@
-"""Instructions that work on two halves at once, and multiply-adds of mixed precision."""
+"""Instructions that work on the parts of a register at once, and those of mixed precision."""
 
 from __future__ import annotations
+
+import re
 
 import numpy as np
 
 from tinygrad_amd.simulator.isa import operands as access
 from tinygrad_amd.simulator.isa.arithmetic import clamped, operation_named
 from tinygrad_amd.simulator.isa.decoder import Instruction, Operand
+from tinygrad_amd.simulator.isa.errors import SimulatorError
 from tinygrad_amd.simulator.isa.operands import Reader
 from tinygrad_amd.simulator.isa.rounding import fused
 from tinygrad_amd.simulator.isa.waves import Step, Waves
@@ -54,6 +57,28 @@ def build_packed(instruction: Instruction) -> Step:
         second = function(*[read(waves) for read in high])
         put_low(waves, function(*[read(waves) for read in low]))
         put_high(waves, second)
+
+    return step
+
+
+def build_dot(instruction: Instruction) -> Step:
+    """Sums of products of packed integers. In the `iu` form, `neg_lo` marks the signed factors."""
+    if not (found := re.fullmatch(r"v_dot[24]c?_[iu]32_(i|u|iu)(8|16)", instruction.name)):
+        raise SimulatorError("the instruction is unknown to the simulator")
+    signs, bits = found[1], int(found[2])
+    instruction.allow(*["neg_lo"] * (signs == "iu"))
+    signed = instruction.bits("neg_lo") if signs == "iu" else [signs == "i"] * 2
+    kinds = [f"{'ui'[x]}{bits // 8}" for x in signed]
+    result, *sources = instruction.operands
+    a, b, start = (access.reader(x, "u32") for x in [*sources, result][:3])
+    write = access.writer(result, "u32")
+
+    def step(waves: Waves) -> None:
+        left, right, total = a(waves), b(waves), start(waves).astype(np.int64)
+        for shift in range(0, 32, bits):
+            product = (left >> shift).astype(kinds[0]).astype(np.int64)
+            total = total + product * (right >> shift).astype(kinds[1])
+        write(waves, total)
 
     return step
 

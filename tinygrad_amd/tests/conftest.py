@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from tinygrad_amd.compiler.rocm import rocm_library
+from tinygrad_amd.compiler.tools import llvm_tool
+
+from tinycore.backend import DeviceError
+
+os.environ.setdefault("SPEC", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow, as in `make test-full`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        items[:] = [item for item in items if "slow" not in item.keywords]
+
+
+def found_or_stop(package, find, *names):
+    try:
+        return {name: find(name) for name in names}
+    except DeviceError as error:
+        reason = f"needs conda-forge's {package}: {error}"
+    return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def llvm():
+    """The paths of LLVM 22's tools. Any test that runs a kernel on the simulator needs them."""
+    names = "llvm-objdump", "llvm-mc", "llvm-readelf", "ld.lld"
+    return found_or_stop("llvm-tools and lld", llvm_tool, *names)
+
+
+@pytest.fixture(scope="session")
+def rocm():
+    return found_or_stop("hip-runtime-amd", rocm_library, "hiprtc")
