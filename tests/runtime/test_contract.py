@@ -115,3 +115,10 @@ def test_counters_and_debug_output_describe_each_kernel(capsys):
     shown = capsys.readouterr().err
     assert all(word in shown for word in ("reduce_12_12_50", " us ", "GFLOPS", "GB/s"))
     assert ("define " if a.device == "CPU" else "HORIZONTAL") in shown
+
+
+def test_a_tensor_keeps_its_device_under_a_default_that_is_a_variant_of_it():
+    x = Tensor([1, 2], device="PYTHON")
+    with Context(DEV="NULL+PYTHON"):
+        assert x.assign(np.array([3, 4], np.int32)).to(x.device).tolist() == [3, 4]
+        assert Tensor([1], device="PYTHON").device == "NULL+PYTHON"

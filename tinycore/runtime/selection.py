@@ -24,6 +24,12 @@ _opened: dict[str, contract.Device] = {}
 _opening = threading.RLock()
 
 
+class _Settled(str):
+    """A canonical name. `CPU` from a tensor stays that device under a `DEV` such as `NULL+CPU`."""
+
+    __slots__ = ()
+
+
 class DiskName(str):
     """The device of a tensor on DISK. Unlike a name that a user spells, it overwrites no file.
 
@@ -77,7 +83,7 @@ def _canonical(text: str | None, default: str) -> str:
         if chosen.name == spec.name:
             spec = dataclasses.replace(chosen, index=spec.index)
     name = str(dataclasses.replace(spec, name=plugins.backend(spec.name).name))
-    return DiskName(name) if spec.path else name
+    return DiskName(name) if spec.path else _Settled(name)
 
 
 def best_device() -> str:
@@ -99,6 +105,8 @@ def _canonical_group(devices: Sequence[str]) -> DeviceName:
 
 def canonical_name(device: str | Sequence[str] | None = None) -> DeviceName:
     """The one spelling of a device. A bare name takes its other parts from a `DEV` that has it."""
+    if type(device) is _Settled:
+        return device
     if device is not None and not isinstance(device, str):
         if isinstance(device, tuple | list):
             return _canonical_group(device)
