@@ -18,53 +18,11 @@ _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 # Cryptography and the operating system's instructions, which LLVM emits only for their intrinsics.
-_NEVER_IN_KERNELS = set(
-    [
-        "aes",
-        "cldemote",
-        "clflushopt",
-        "clwb",
-        "clzero",
-        "enqcmd",
-        "fsgsbase",
-        "fxsr",
-        "hreset",
-        "invpcid",
-        "kl",
-        "lwp",
-        "movdir64b",
-        "movdiri",
-        "mwaitx",
-        "pclmul",
-        "pconfig",
-        "pku",
-        "ptwrite",
-        "rdpid",
-        "rdpru",
-        "rdrnd",
-        "rdseed",
-        "reserve-x18",
-        "rtm",
-        "serialize",
-        "sgx",
-        "sha",
-        "sha512",
-        "shstk",
-        "sm3",
-        "sm4",
-        "tsxldtrk",
-        "uintr",
-        "usermsr",
-        "vaes",
-        "vpclmulqdq",
-        "waitpkg",
-        "wbnoinvd",
-        "widekl",
-        "xsave",
-        "xsavec",
-        "xsaveopt",
-        "xsaves",
-    ]
+_NEVER_IN_KERNELS = (
+    "aes cldemote clflushopt clwb clzero enqcmd fsgsbase fxsr hreset invpcid kl lwp movdir64b "
+    "movdiri mwaitx pclmul pconfig pku ptwrite rdpid rdpru rdrnd rdseed reserve-x18 rtm serialize "
+    "sgx sha sha512 shstk sm3 sm4 tsxldtrk uintr usermsr vaes vpclmulqdq waitpkg wbnoinvd widekl "
+    "xsave xsavec xsaveopt xsaves "
 )
 
 
@@ -87,7 +45,7 @@ class Machine(NamedTuple):
 
     def requirements(self) -> set[str]:
         """The instructions that its kernels may have, and how they are called."""
-        found = {x[1:] for x in self.features if x[0] == "+"} - _NEVER_IN_KERNELS
+        found = {x[1:] for x in self.features if x[0] == "+"} - set(_NEVER_IN_KERNELS.split())
         if self.is_arm and self.cpu != "generic":
             found.add(self.cpu)  # LLVM takes what `features` leaves unsaid from the name
         return {
