@@ -1,8 +1,8 @@
 """Scalar types, constants and elementwise ops in WGSL.
 
 A WGSL compiler may reorder float arithmetic and assume that there is no NaN or infinity. So it is
-kept from seeing: `hide` adds to a float's bits a zero that only the launch knows, and NaNs are found
-by their bits.
+kept from seeing: `hide` adds to a float's bits a zero that only the launch knows, and NaNs are
+found by their bits.
 """
 
 from __future__ import annotations
