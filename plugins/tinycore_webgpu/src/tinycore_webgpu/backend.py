@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import sys
 
-import wgpu
+import wgpu  # type: ignore[import-untyped]
 
 from tinycore.backend import Backend, Device, DeviceError, DeviceSpec, hookimpl
 from tinycore_webgpu.compiler import WGSLCompiler

@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 
-import wgpu
+import wgpu  # type: ignore[import-untyped]
 
 from tinycore.backend import DeviceError
 from tinycore_webgpu.limits import Limits

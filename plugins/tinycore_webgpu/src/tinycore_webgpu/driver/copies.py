@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-import wgpu
+import wgpu  # type: ignore[import-untyped]
 
 from tinycore.backend import Region
 from tinycore_webgpu.driver.queue import Queue, Transfer

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import wgpu
+import wgpu  # type: ignore[import-untyped]
 
 from tinycore.backend import CachingAllocator, Device, DeviceError, Program, Region, dtypes
 from tinycore_webgpu.compiler import WGSLCompiler

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import wgpu
+import wgpu  # type: ignore[import-untyped]
 
 from tinycore_webgpu.interface import UNIFORM_BYTES
 
