@@ -23,7 +23,7 @@ def module_of(body):
     """A kernel `test(data)`. %data is the buffer, %me the thread, and `tile` is shared."""
     return f"""
     .version 8.4
-    .target sm_89
+    .target sm_90
     .address_size 64
     .visible .entry test(.param .u64 data) {{
       .reg .pred %p<4>;

@@ -188,6 +188,21 @@ def test_a_device_between_targets_gets_the_older_ones_ptx():
     assert [architecture_for(*x)[3:] for x in chips] == ["75", "86", "100", "120", "120"]
 
 
+@pytest.mark.parametrize(
+    ("maker", "loader", "loads"),
+    [
+        (("sm_80",), ("sm_120", "CUDA"), True),
+        (("sm_90",), ("sm_89",), False),
+        (("sm_90", "CUDA"), ("sm_90", "", True), True),
+        (("sm_90", "CUDA"), ("sm_100",), False),
+        (("sm_90",), ("sm_90", "", True), False),
+    ],
+)
+def test_ptx_loads_on_later_chips_and_a_cubin_only_on_its_own(maker, loader, loads):
+    needed, offered = NVCompiler(*maker).requirements(), NVCompiler(*loader).capabilities()
+    assert (set(needed) <= set(offered)) == loads
+
+
 def test_a_binary_of_another_format_is_refused():
     code = Code(".entry k()", b"\x7fELF\0\1")
     assert Code.unpack(code.pack()) == code

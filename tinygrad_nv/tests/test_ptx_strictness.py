@@ -40,6 +40,14 @@ def test_an_unknown_instruction_is_refused_even_if_never_reached(line):
         ("add.u32 %r0, %clock, 1;", "`%clock` is no register"),
         ("bra nowhere;", "operands are wrong"),
         ("ld.param.u64 %d0, [data+8];", "outside the parameters"),
+        ("ld.global.v2.u32 %r0, [%data];", "does not have 2 elements"),
+        ("ld.global.u64 %r0, [%data];", "cannot hold 64 bits"),
+        ("ld.global.u32 %r0, %data;", "not an address"),
+        ("add.u32 5, %r0, 1;", "not a register"),
+        ("add.rz.f64 %d0, %d0, %d0;", "not simulated"),
+        ("cp.async.cg.shared.global [%tile], [%data], 8;", "cannot copy 8 bytes"),
+        ("mma.sync.aligned.m8n8k16.row.col.f32.f16.f16.f32 a, b, c, d;", "no mma of this shape"),
+        ("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%r0}, b, c, d;", "must be 2 registers"),
         ("bar.sync 1;", "only barrier 0"),
     ],
 )
@@ -64,6 +72,7 @@ def test_text_that_is_no_module_is_refused(text):
         ("ld.shared.u32 %r0, [%tile+{}];", 4092, 4096, AddressFault),
         ("ld.shared.u32 %r0, [%tile+{}];", 0, -4, AddressFault),
         ("ld.shared.v2.u32 {{%r0, %r1}}, [tile+{}];", 8, 4, MisalignedAddress),
+        ("mov.b64 %d0, data; ld.param.u32 %r0, [%d0+{}];", 4, 8, AddressFault),
         (".local .b32 mine[2]; ld.local.u32 %r0, [mine+{}];", 4, 8, AddressFault),
         ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{%r0}}, [%tile+{}];", 16, 8, MisalignedAddress),
     ],
@@ -169,6 +178,27 @@ def test_a_barrier_waits_for_threads_that_are_in_later_code():
 def test_threads_at_different_barriers_hang():
     with pytest.raises(Hang, match="different barriers"):
         run("setp.lt.u32 %p0, %me, 32; @%p0 bra other; bar.sync 0; ret; other: bar.sync 0;")
+
+
+def test_different_blocks_may_wait_at_different_barriers():
+    data = np.zeros(1, np.uint32)
+    run(
+        """setp.eq.u32 %p0, %ctaid.x, 1; @%p0 bra other; bar.sync 0; ret;
+        other: bar.sync 0; st.global.u32 [%data], %ctaid.x;""",
+        data,
+        grid=2,
+    )
+    assert data[0] == 1
+
+
+def test_each_half_of_a_warp_may_shuffle_by_itself():
+    data = np.zeros(32, np.uint32)
+    body = f"""{PLACES} setp.lt.u32 %p0, %laneid, 16; @%p0 bra low;
+        shfl.sync.bfly.b32 %r2, %me, 2, 31, 0xFFFF0000; bra done;
+        low: shfl.sync.bfly.b32 %r2, %me, 1, 31, 0xFFFF;
+        done: st.global.u32 [%d0], %r2;"""
+    run(body, data, block=32)
+    assert data.tolist() == [i ^ (1 if i < 16 else 2) for i in range(32)]
 
 
 def test_an_endless_loop_hangs():

@@ -59,8 +59,8 @@ _ALL = (
 ARCHITECTURES = tuple(each.name for each in _ALL)
 
 
-def architecture_named(arch: str) -> Architecture:
-    """The newest whose PTX runs on `arch`, which may be any `sm_NN` from Turing on."""
+def runnable_on(arch: str) -> list[Architecture]:
+    """Those whose PTX runs on `arch`, the newest last. It may be any `sm_NN` from Turing on."""
     match = re.fullmatch(r"sm_([1-9]\d{1,2})", arch, re.A)
     older = [each for each in _ALL if match and each.capability <= int(match[1])]
     if not older:
@@ -68,9 +68,9 @@ def architecture_named(arch: str) -> Architecture:
             f"NV has no architecture {arch!r}: it needs Turing or later, "
             f"one of {', '.join(ARCHITECTURES)}"
         )
-    return older[-1]
+    return older
 
 
 def architecture_for(major: int, minor: int) -> str:
     """The one of `ARCHITECTURES` for a device of this compute capability."""
-    return architecture_named(f"sm_{major}{minor}").name
+    return runnable_on(f"sm_{major}{minor}")[-1].name

@@ -15,7 +15,7 @@ from tinycore.backend import (
     source_fingerprint,
 )
 from tinygrad_nv.compiler import tools
-from tinygrad_nv.compiler.architectures import architecture_named
+from tinygrad_nv.compiler.architectures import runnable_on
 from tinygrad_nv.compiler.code import Code
 from tinygrad_nv.compiler.nvrtc import compile_cuda, nvrtc_version
 from tinygrad_nv.renderer import CUDARenderer, PTXRenderer
@@ -35,7 +35,7 @@ class NVCompiler(GPUCompiler):
         if renderer not in ("", "PTX", "CUDA"):
             raise DeviceError(f"NV has no renderer {renderer!r}; there are PTX and CUDA")
         self.arch = arch or "sm_80"
-        self._architecture = architecture_named(self.arch)
+        self._architecture = runnable_on(self.arch)[-1]
         self._cuda, self._cubin = renderer == "CUDA", cubin
         self._nvrtc = nvrtc_version() if self._cuda else None
         features = (self.arch, renderer or "PTX")
@@ -55,6 +55,15 @@ class NVCompiler(GPUCompiler):
                 "or use the default renderer, PTX"
             )
         return f"{tools.tool_fingerprint('nvcc')} {tools.tool_fingerprint('ptxas')}"
+
+    def requirements(self) -> tuple[str, ...]:
+        has_cubin = self._cubin or self._cuda
+        return (f"{self.arch} cubin" if has_cubin else f"{self._architecture.name} PTX",)
+
+    def capabilities(self) -> tuple[str, ...]:
+        """A device that asks for cubins has no driver to compile PTX for it."""
+        older = [] if self._cubin else runnable_on(self.arch)
+        return (f"{self.arch} cubin", *(f"{each.name} PTX" for each in older))
 
     def render(self, kernel: LinearKernel) -> str:
         renderer = CUDARenderer if self._cuda else PTXRenderer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from tinycore.backend import DeviceError
@@ -9,9 +10,8 @@ from tinygrad_nv.compiler.code import Code
 
 
 def _library() -> Any:
-    from cuda.bindings import nvrtc  # slow to import, and not needed by the default route
-
-    return nvrtc
+    """Slow to import, and not needed by the default route."""
+    return importlib.import_module("cuda.bindings.nvrtc")
 
 
 def nvrtc_version() -> str | None:

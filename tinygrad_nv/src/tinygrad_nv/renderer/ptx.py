@@ -125,8 +125,8 @@ class PTXRenderer(LLVMGPURenderer):
     def native(self, node: UOp) -> str | None:
         # The base class holds a bfloat16 as an i16. LLVM's own casts are made two at a time.
         if node.op is Ops.CONST and node.dtype.scalar is dtypes.bfloat16:
-            code = np.float32(node.arg).view(np.uint32) >> 16
-            return str(code) if node.dtype.lanes == 1 else f"splat (i16 {code})"
+            bits = str(np.float32(node.arg).view(np.uint32) >> 16)
+            return bits if node.dtype.lanes == 1 else f"splat (i16 {bits})"
         if node.op is Ops.CAST and node.dtype is dtypes.bfloat16:
             narrowed = self.emit(f"fptrunc float {self.value(node.src[0])} to bfloat")
             return self.emit(f"bitcast bfloat {narrowed} to i16")

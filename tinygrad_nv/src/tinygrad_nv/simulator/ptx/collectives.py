@@ -27,7 +27,7 @@ def _barrier(file: Operands, operands: Sequence[str]) -> Step:
 
     def step(threads: Threads) -> None:
         here = np.ones(threads.count, bool) if threads.mask is None else threads.mask
-        threads.shared.barrier(here.reshape(threads.blocks, -1).any(1))
+        threads.shared.barrier(np.logical_or.reduce(here.reshape(threads.blocks, -1), 1))
 
     return step
 

@@ -171,4 +171,7 @@ def _compare_pairs(file: Operands, operands: Sequence[str], test: str, kind: str
 
 @formula(r"selp\.[bsuf](16|32|64)")
 def _select(bits: str) -> Formula:
-    return lambda a, b, chosen: np.where(chosen, a, b), f"b{bits}", (f"b{bits}", f"b{bits}", "pred")
+    def select(a: Array, b: Array, first: Array) -> Array:
+        return np.where(first, a, b)
+
+    return select, f"b{bits}", (f"b{bits}", f"b{bits}", "pred")

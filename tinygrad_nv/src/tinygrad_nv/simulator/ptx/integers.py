@@ -93,10 +93,6 @@ def _funnel_shift(direction: str, mode: str) -> Formula:
     return shift, "b32", ("b32",) * 3
 
 
-def _ones(length: Array, like: Array) -> Array:
-    return ~(~np.zeros(1, like.dtype) << length.astype(like.dtype))
-
-
 @formula(r"bfe\.([su](?:32|64))")
 def _extract_field(kind: str) -> Formula:
     def extract(a: Array, start: Array, length: Array) -> Array:
@@ -110,7 +106,7 @@ def _extract_field(kind: str) -> Formula:
 @formula(r"bfi\.(b32|b64)")
 def _insert_field(kind: str) -> Formula:
     def insert(field: Array, base: Array, start: Array, length: Array) -> Array:
-        place = _ones(length & 255, base) << (start & 255)
+        place = ~(~np.zeros_like(base) << (length & 255)) << (start & 255)
         return base & ~place | field << (start & 255) & place
 
     return insert, kind, (kind, kind, "u32", "u32")

@@ -55,7 +55,7 @@ class Operands:
         self.narrowest_shared = 16
         """The fewest bytes that any instruction moves to or from shared memory."""
         self._constants: dict[tuple[str, np.dtype], int] = {}
-        self._variables = {**entry.shared.places, **entry.local.places}
+        self._variables = entry.shared.places | entry.local.places | entry.parameters.places
 
     def declared(self, name: str) -> np.dtype | None:
         """The type of a register; None for anything else."""

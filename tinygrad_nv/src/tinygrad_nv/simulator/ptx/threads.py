@@ -116,6 +116,9 @@ class Threads:
             return self.shared.load(addresses, width, threads, for_warp)
         if space == "local":
             return cells(self._local, width)[self._local_positions(addresses, width, threads)]
+        if space == "param":
+            check_bounds(addresses, width, len(self.parameters), space)
+            return cells(np.frombuffer(self.parameters, np.uint8), width)[addresses // width]
         if self.counts is not None:
             self.counts.global_loads[width] += len(threads)
         return self.memory.load(addresses, width)

@@ -32,7 +32,9 @@ def _vector(operand: str, length: str, kind: str) -> tuple[list[str], int]:
 def _load_parameter(file: Operands, operands: Sequence[str], length: str, kind: str) -> Step:
     names, width = _vector(operands[0], length, kind)
     parameter, offset = file.split_address(operands[1])
-    start, size = file.entry.parameters.places.get(parameter, (0, 0))
+    if parameter not in file.entry.parameters.places:  # its address is in a register
+        return _load(file, operands, "param", length, kind)
+    start, size = file.entry.parameters.places[parameter]
     if not 0 <= offset <= size - width:
         raise AddressFault(f"`{operands[1]}` is outside the parameters")
     writers = [file.writer(name, kind) for name in names]
