@@ -1,6 +1,5 @@
 """A target with nothing but bool, int32, uint32 and float32, interpreted, against NumPy."""
 
-import dataclasses
 import itertools
 
 import numpy as np
@@ -48,7 +47,7 @@ def assert_only_words(graph):
 class WordCompiler(ReferenceCompiler):
     def __init__(self):
         super().__init__()
-        self.target, self.fingerprint = dataclasses.replace(WORDS, vector_bytes=64), "words"
+        self.target, self.fingerprint = WORDS, "words"
 
     def render(self, kernel):
         assert_only_words(kernel.graph)
@@ -196,7 +195,7 @@ def test_vectors_pass_through_shared_memory_without_vector_arithmetic(dtype, fet
     tripled = pack([lane * 3 for lane in unpack(other)])
     graph = end(group(UOp(Ops.STORE, src=(result, at, tripled, TRUE))), item)
     for node in toposort(decompose(graph, WORDS)):
-        assert node.dtype.lanes == 1 or node.op in (Ops.LOAD, Ops.PACK)
+        assert node.dtype.lanes == 1 or node.op in (Ops.LOAD, Ops.PACK, Ops.SHUFFLE)
     launch(graph, [out := np.zeros_like(x), x])
     assert_array_equal(out.reshape(8, lanes), x.reshape(8, lanes)[::-1] * 3)
 

@@ -41,7 +41,7 @@ def decompose(graph: UOp, target: Target) -> UOp:
     if target.dtypes.issuperset(dtypes.ints):
         return lowered
     if not has_long_integers(target) and any(map(needs_long_integers, toposort(lowered))):
-        lowered = lower_long_integers(lowered, target)
+        lowered = lower_long_integers(lowered)
     if any(is_too_short(node.dtype, target) for node in toposort(lowered)):
         lowered = lower_short_integers(lowered, target)
     return lowered

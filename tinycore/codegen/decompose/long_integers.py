@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
 
 from tinycore.codegen.decompose.words import Words, signed
 from tinycore.codegen.errors import TargetError
@@ -84,8 +83,7 @@ def _combine(op: Ops, is_signed: bool, a: Words, b: Words) -> Words:
 
 
 class _Splitter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self) -> None:
         self.words: dict[UOp, Words] = {}
         self.new: dict[UOp, UOp] = {}
         """For a long value, its low word as an int32: what it is as a position or a range."""
@@ -175,7 +173,7 @@ class _Splitter:
             case Ops.PACK:
                 return x[0].each(lambda *scalars: pack(scalars), *x[1:])
             case Ops.SHUFFLE:
-                return x[0].each(lambda a, b: self.pick(a, b, node.arg), x[1])
+                return x[0].each(lambda a, b: shuffle(a, b, node.arg), x[1])
             case Ops.BROADCAST:
                 return x[0].each(lambda scalar: broadcast(scalar, lanes))
             case Ops.RAMP:
@@ -207,16 +205,10 @@ class _Splitter:
                 return x[0].times(x[1]).plus(x[2])
         return _combine(op, is_signed, *x)
 
-    def pick(self, a: UOp, b: UOp, picks: Sequence[int]) -> UOp:
-        """A SHUFFLE, which a target without vector registers has for one lane only."""
-        if self.target.vector_bytes:
-            return shuffle(a, b, picks)
-        lanes = [lane for x in (a, b) for lane in (unpack(x) if x.dtype.lanes > 1 else [x])]
-        return pack([lanes[i] for i in picks])
-
-    def doubled(self, mask: UOp) -> UOp:
+    @staticmethod
+    def doubled(mask: UOp) -> UOp:
         lanes = mask.dtype.lanes
-        return mask if lanes == 1 else self.pick(mask, mask, [i // 2 for i in range(2 * lanes)])
+        return mask if lanes == 1 else shuffle(mask, mask, [i // 2 for i in range(2 * lanes)])
 
     def load(self, buffer: UOp, position: UOp, mask: UOp, word: DType) -> Words:
         first = position * 2
@@ -224,7 +216,7 @@ class _Splitter:
             return Words(*(UOp(Ops.LOAD, word, (buffer, at, mask)) for at in (first, first + 1)))
         count = 2 * word.lanes
         both = UOp(Ops.LOAD, word.vec(count), (buffer, first, self.doubled(mask)))
-        return Words(*(self.pick(both, both, range(half, count, 2)) for half in (0, 1)))
+        return Words(*(shuffle(both, both, range(half, count, 2)) for half in (0, 1)))
 
     def store(self, buffer: UOp, position: UOp, value: Words, mask: UOp) -> UOp:
         first, lanes = position * 2, value.low.dtype.lanes
@@ -234,11 +226,14 @@ class _Splitter:
             places = zip((first, first + 1), value)
             return group(*(UOp(Ops.STORE, src=(buffer, at, x, mask)) for at, x in places))
         picks = [*itertools.chain(*zip(range(lanes), range(lanes, 2 * lanes)))]
-        return UOp(Ops.STORE, src=(buffer, first, self.pick(*value, picks), self.doubled(mask)))
+        return UOp(
+            Ops.STORE,
+            src=(buffer, first, shuffle(value.low, value.high, picks), self.doubled(mask)),
+        )
 
 
-def lower_long_integers(graph: UOp, target: Target) -> UOp:
-    splitter = _Splitter(target)
+def lower_long_integers(graph: UOp) -> UOp:
+    splitter = _Splitter()
     for node in toposort(graph):
         if node.op is Ops.RANGE and is_long(node.dtype) and not _fits(node.src[0]):
             raise TargetError("has no 64-bit integers, which a loop of 2**31 steps or more needs")
