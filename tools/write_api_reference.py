@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import tinycore
-from tinycore import Device, DType, Tensor, Variable, dtypes, nn
+from tinycore import Device, DType, Tensor, Variable, dtypes, kernels, nn
 from tinycore.options import Options
 from tinycore.tensor.custom import KernelTensor
 
@@ -243,7 +243,7 @@ def page() -> str:
         tensor += [f"### {topic}", _entry_table(entries)]
     tensor += [
         "A `KernelTensor` `x` has a `shape` and a `dtype`. Outside its shape it reads 0 and drops\n"
-        "stores. [from-tinygrad.md](from-tinygrad.md#custom-kernels) has an example.",
+        "stores. [custom-kernels.md](custom-kernels.md) has examples.",
         _entry_table(_kernel_tensor()),
     ]
     sections = {
@@ -257,6 +257,10 @@ def page() -> str:
         "nn": [_entry_table(_exports(nn))],
         "nn.optim": ["See also [training.md](training.md).", _entry_table(_exports(nn.optim))],
         "nn.state": ["See also [files.md](files.md).", _entry_table(_exports(nn.state))],
+        "kernels": [
+            "See also [custom-kernels.md](custom-kernels.md).",
+            _entry_table(_exports(kernels)),
+        ],
         "Options": [OPTIONS, _option_table()],
         "Device names": [DEVICE_NAMES],
     }

@@ -41,6 +41,7 @@ def pack(scalars: Sequence[UOp]) -> UOp:
 
 
 def unpack(vector: UOp) -> list[UOp]:
+    """The scalars of a vector."""
     if vector.op is Ops.PACK:
         return list(vector.src)
     if vector.op is Ops.CONST:

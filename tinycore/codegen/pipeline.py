@@ -15,6 +15,7 @@ from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.peel import peel
 from tinycore.codegen.unroll import unroll
 from tinycore.codegen.vectors import vectorize
+from tinycore.ir.loops import is_scheduled
 from tinycore.ir.spec import Level, verify
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
@@ -35,7 +36,8 @@ def lower(
     choices: Mapping[str, int] | None = None,
 ) -> LinearKernel:
     nest = LoopNest(kernel.graph, choices)
-    schedule(nest)
+    if not is_scheduled(kernel.graph):
+        schedule(nest)
     graph = _checked(nest.graph, Level.KERNEL, "the target's schedule")
     graph = _checked(fit_launch(graph, target), Level.KERNEL, "fitting the launch")
     graph = _checked(peel(graph, nest.peeled), Level.KERNEL, "peel")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tinycore.ir.dtype import DType, index, void
-from tinycore.ir.graph import analysis
-from tinycore.ir.ops import Ops, RangeKind
+from tinycore.ir.graph import analysis, toposort
+from tinycore.ir.ops import LAUNCH_KINDS, Ops, RangeKind
 from tinycore.ir.uop import TRUE, Size, UOp, as_node
 
 NOTHING = UOp(Ops.GROUP)
@@ -26,19 +26,28 @@ def size_of(loop: UOp) -> Size:
     return size.arg if size.op is Ops.CONST else size
 
 
+def is_scheduled(graph: UOp) -> bool:
+    """Whether a kernel names its own grid or workgroup, and so is left as it is."""
+    return any(x.op is Ops.RANGE and kind_of(x) in LAUNCH_KINDS for x in toposort(graph))
+
+
 def load(buffer: UOp, position: Size, mask: UOp = TRUE) -> UOp:
+    """One element of a flat buffer, or 0 where `mask` is false."""
     return UOp(Ops.LOAD, buffer.dtype, (buffer, as_node(position), mask))
 
 
 def store(buffer: UOp, position: Size, value: UOp, mask: UOp = TRUE) -> UOp:
+    """The effect of writing one element of a flat buffer, where `mask` is true."""
     return UOp(Ops.STORE, void, (buffer, as_node(position), value, mask))
 
 
 def scratch(dtype: DType, size: int, number: int, inside: Iterable[UOp] = ()) -> UOp:
+    """`size` elements of a work item's own memory."""
     return UOp(Ops.SCRATCH, dtype, tuple(inside), (number, size))
 
 
 def shared(dtype: DType, size: int, number: int) -> UOp:
+    """`size` elements of a workgroup's memory."""
     return UOp(Ops.SHARED, dtype, (), (number, size))
 
 
@@ -60,6 +69,7 @@ def buffer_of(pointer: UOp) -> UOp:
 
 
 def group(*effects: UOp) -> UOp:
+    """All of `effects`, in any order."""
     members = (effect.src if effect.op is Ops.GROUP else (effect,) for effect in effects)
     flat = tuple(dict.fromkeys(effect for member in members for effect in member))
     return flat[0] if len(flat) == 1 else UOp(Ops.GROUP, void, flat)
@@ -71,11 +81,13 @@ def _real(loops: Iterable[UOp]) -> tuple[UOp, ...]:
 
 
 def end(effect: UOp, *loops: UOp) -> UOp:
+    """`effect` for every value of `loops`, which are given from the outermost in."""
     loops = _real(loops)
     return UOp(Ops.END, void, (effect, *loops)) if loops else effect
 
 
 def fold(op: Ops, value: UOp, *loops: UOp) -> UOp:
+    """The ADD, MUL, MAX or MIN of `value` over `loops`."""
     loops = _real(loops)
     return UOp(Ops.FOLD, value.dtype, (value, *loops), op) if loops else value
 

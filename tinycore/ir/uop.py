@@ -140,6 +140,7 @@ Size = int | UOp
 
 
 def const(value: Scalar, dtype: DType = index) -> UOp:
+    """`value`, rounded to `dtype`. With no dtype it is a size or a position."""
     if dtype is not index or type(value) is not int:
         value = convert_scalar(value, dtype)
     return UOp(Ops.CONST, dtype, (), value)

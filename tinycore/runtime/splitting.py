@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tinycore.codegen.splits import Split, buffers_read
+from tinycore.ir.loops import is_scheduled
 from tinycore.lru import LRU
 from tinycore.runtime.selection import open_device
 from tinycore.schedule.commands import Run, Step
@@ -32,7 +33,10 @@ def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split |
     key, compiler = (device, kernel, constants), open_device(device).compiler
     if kernel.buffer_count == compiler.target.max_buffers:  # no room for a workspace
         return None
-    known = _splits.get(key) or _splits.put(key, (compiler.split(kernel, constants),))
+    if (known := _splits.get(key)) is None:
+        compiler = open_device(device).compiler
+        split = None if is_scheduled(kernel.graph) else compiler.split(kernel, constants)
+        known = _splits.put(key, (split,))
     return known[0]
 
 

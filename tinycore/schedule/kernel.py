@@ -26,8 +26,9 @@ class Kernel:
 
 
 def trip_count(node: UOp) -> Size:
-    """How often `node` is computed."""
-    return product(size_of(loop) for loop in ranges_of(node))
+    """How often `node` is computed. A loop whose size depends on another counts at its longest."""
+    sizes = (highest(size_of(x)) if ranges_of(x.src[0]) else size_of(x) for x in ranges_of(node))
+    return product(sizes)
 
 
 def describe(graph: UOp, buffer_count: int, variables: tuple[UOp, ...]) -> Kernel:

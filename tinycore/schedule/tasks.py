@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tinycore.ir.dtype import void
 from tinycore.ir.graph import substitute, toposort
-from tinycore.ir.loops import NOTHING, buffer_of
+from tinycore.ir.loops import NOTHING, buffer_of, is_scheduled
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import param, shape_of, write
 from tinycore.ir.spec import Level, verify
@@ -120,7 +120,8 @@ def _task(root: UOp, buffers: Container[UOp], stages: Mapping[UOp, Axes]) -> Tas
     if nbytes(root) == 0:
         return Task(root, base=base)
     if root.op is Ops.CUSTOM:
-        custom = describe(reshape_loops(from_text(root.arg)), len(root.src), ())
+        loops = from_text(root.arg)
+        custom = describe(loops if is_scheduled(loops) else reshape_loops(loops), len(root.src), ())
         given = tuple(map(stored_as, root.src[1:]))
         return Task(root, None if custom.graph is NOTHING else custom, given, (), base)
     # A scatter that reads its base gets it as a second buffer, which `order` then has to copy.

@@ -8,9 +8,9 @@ import numpy as np
 
 from tinycore.ir.dtype import DType, dtypes, index
 from tinycore.ir.graph import substitute, toposort
-from tinycore.ir.loops import NOTHING, close_like, group
+from tinycore.ir.loops import NOTHING, close_like, group, kind_of
 from tinycore.ir.numbers import numpy_type
-from tinycore.ir.ops import COMPARISONS, ELEMENTWISE, Ops
+from tinycore.ir.ops import COMPARISONS, ELEMENTWISE, LAUNCH_KINDS, Ops
 from tinycore.ir.pattern import PatternMatcher, UPat
 from tinycore.ir.rewrite import graph_rewrite
 from tinycore.ir.semantics import apply, identity
@@ -220,7 +220,9 @@ def drop_trivial_loops(x: UOp) -> UOp | None:
     body, *loops = x.src
     if body is NOTHING or any(bounds(loop.src[0])[1] <= 0 for loop in loops):
         return NOTHING if x.op is Ops.END else const(identity(x.arg, x.dtype), x.dtype)
-    single = {loop: const(0) for loop in loops if loop.src[0] is const(1)}
+    # A grid of one workgroup stays, as it marks a kernel that was scheduled by hand.
+    plain = (loop for loop in loops if kind_of(loop) not in LAUNCH_KINDS)
+    single = {loop: const(0) for loop in plain if loop.src[0] is const(1)}
     if not single or any(node.op in (Ops.CARRY, Ops.RUNNING) for node in toposort(body)):
         return None
     body, *loops = substitute(x, single).src

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
+from tinycore.ir import loops
 from tinycore.ir.dtype import DType, Scalar, index, void
-from tinycore.ir.graph import substitute, toposort
-from tinycore.ir.loops import end, fold, load, make_range, store
-from tinycore.ir.ops import Ops
+from tinycore.ir.graph import rebuild, substitute, toposort
+from tinycore.ir.loops import buffer_of, end, fold, load, store
+from tinycore.ir.ops import Ops, RangeKind
 from tinycore.ir.shape import param
 from tinycore.ir.spec import Level, verify
 from tinycore.ir.text import to_text
@@ -27,6 +28,11 @@ from tinycore.tensor.value import Value
 _FOLDS = {"sum": Ops.ADD, "prod": Ops.MUL, "max": Ops.MAX, "min": Ops.MIN}
 
 
+def make_range(size: Size, number: int, kind: RangeKind = RangeKind.LOOP) -> UOp:
+    """An index from 0 to below `size`, which may depend on outer ranges."""
+    return loops.make_range(simplify(as_node(size)), number, kind)
+
+
 class KernelTensor:
     """A tensor as a custom kernel sees it. Outside its shape it reads 0 and drops stores."""
 
@@ -35,6 +41,10 @@ class KernelTensor:
     ) -> None:
         self.shape, self.dtype = shape, dtype
         self._buffer, self._numbers = param(slot, dtype, [capacity(shape)]), numbers
+
+    def number(self) -> int:
+        """An unused number for a range, or for shared or scratch memory."""
+        return next(self._numbers)
 
     def range(self, axis: int) -> UOp:
         """A new index that runs over one axis. Its iterations may run in any order."""
@@ -66,11 +76,13 @@ class KernelTensor:
         return end(store(self._buffer, offset, element, mask), *ranges)
 
 
-def _storing_to_a_copy(graph: UOp, stored: UOp) -> tuple[str, list[int]]:
-    """The kernel with its store sent to buffer 0, and the slots that it reads, now from 1 on."""
-    target = stored.src[0]
-    copy = stored.with_src((param(0, target.dtype, target.arg[1:]), *stored.src[1:]))
-    graph = simplify(substitute(graph, {stored: copy}))
+def _storing_to_a_copy(graph: UOp, stores: Sequence[UOp]) -> tuple[str, list[int]]:
+    """The kernel with its stores sent to buffer 0, and the slots that it reads, now from 1 on."""
+    target = stores[0].src[0]
+    copy, moved = param(0, target.dtype, target.arg[1:]), set(stores)
+    graph = simplify(
+        rebuild(graph, lambda x, src: x.with_src((copy, *src[1:]) if x in moved else src))
+    )
     read = [node for node in toposort(graph) if node.op is Ops.PARAM and node.arg[0]]
     renamed = {x: param(slot, x.dtype, x.arg[1:]) for slot, x in enumerate(read, 1)}
     return to_text(substitute(graph, renamed)), [x.arg[0] for x in read]
@@ -100,12 +112,16 @@ class CustomKernels(Autograd):
         ]
         graph = fxn(*given)
         is_effect = isinstance(graph, UOp) and graph.dtype is void
-        stores = [node for node in toposort(graph) if node.op is Ops.STORE] if is_effect else []
-        if len(stores) != 1:
-            raise TypeError("a custom kernel's function must return the result of one `store`")
+        nodes = toposort(graph) if is_effect else []
+        stores = [x for x in nodes if x.op is Ops.STORE and buffer_of(x.src[0]).op is Ops.PARAM]
+        if len({x.src[0] for x in stores}) != 1:
+            raise TypeError(
+                "a custom kernel's function must return the result of one `store`, "
+                "or an effect with several that all go into one tensor"
+            )
         verify(graph, Level.KERNEL, "building the custom kernel")
         at = stores[0].src[0].arg[0] - 1
-        text, read = _storing_to_a_copy(graph, stores[0])
+        text, read = _storing_to_a_copy(graph, stores)
         buffers = [UOp(Ops.CONTIGUOUS, x.dtype, (x.uop,)) for x in tensors]
         sources = (buffers[at], *(buffers[slot - 1] for slot in read))
         result = tensors[at]._derive(UOp(Ops.CUSTOM, tensors[at].dtype, sources, text), *tensors)

@@ -18,9 +18,6 @@ from tinycore.codegen.gpu.scans import find_scan, schedule_scan
 from tinycore.codegen.gpu.workgroup import largest_workgroup, power_of_two_below
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.splits import Split, split_fold
-from tinycore.ir.graph import toposort
-from tinycore.ir.loops import kind_of
-from tinycore.ir.ops import LAUNCH_KINDS, Ops
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
 from tinycore.schedule.kernel import Kernel
@@ -28,10 +25,6 @@ from tinycore.schedule.kernel import Kernel
 _FEWEST_TERMS = 8  # for each work item of a part of a fold
 _MOST_TERMS = 4096  # added one after another; more would lose accuracy
 _SHORTEST_DEPTH = 256  # of a part of a contraction
-
-
-def _is_scheduled(graph: UOp) -> bool:
-    return any(x.op is Ops.RANGE and kind_of(x) in LAUNCH_KINDS for x in toposort(graph))
 
 
 def _to_tile(root: UOp, target: Target) -> Contraction | None:
@@ -45,10 +38,7 @@ def _to_tile(root: UOp, target: Target) -> Contraction | None:
 
 
 def schedule_gpu(nest: LoopNest, target: Target) -> None:
-    """A kernel that names its own grid, as a custom one may, is left as it is."""
     root = nest.graph
-    if _is_scheduled(root):
-        return
     if stages_of(root):
         row = shared_row(root, target)
         if row is None or not schedule_attention(nest, target, row):
@@ -78,7 +68,7 @@ def split_gpu(kernel: Kernel, target: Target) -> Split | None:
     root = kernel.graph
     body, _, serial = open_nest(root)
     folds = outer_folds(body)
-    if len(folds) != 1 or serial or stages_of(root) or _is_scheduled(root):
+    if len(folds) != 1 or serial or stages_of(root):
         return None
     if not (loops := free_ranges(folds[0])):
         return None

@@ -1,0 +1,1 @@
+"""Kernels in the tile language, to read and to run."""
