@@ -1,4 +1,4 @@
-"""The tile language's matmul and flash attention against the built-in ops, on the default device."""
+"""The tile language's matmul and flash attention against the built-in ops."""
 
 from __future__ import annotations
 

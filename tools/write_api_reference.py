@@ -158,7 +158,9 @@ def _named(name: str, thing: Any) -> Iterator[Entry]:
 def _exports(module: ModuleType) -> Iterator[Entry]:
     for name in sorted(module.__all__, key=str.lower):
         thing = getattr(module, name)
-        if not inspect.ismodule(thing) and thing not in (Tensor, DType, dtypes):
+        if thing in (kernels.Ops, kernels.RangeKind, kernels.UOp):
+            yield Entry(name, inspect.cleandoc(thing.__doc__))
+        elif not inspect.ismodule(thing) and thing not in (Tensor, DType, dtypes):
             yield from _named(name, thing)
 
 

@@ -6,7 +6,9 @@ from enum import IntEnum, StrEnum, auto
 
 
 class Ops(IntEnum):
-    """Each comment reads `sources; arg`. In `sizes`, None stands for the next symbolic source."""
+    """The operations. Beside each, `ir/ops.py` gives its `sources; arg`."""
+
+    # In `sizes`, None stands for the next symbolic source.
 
     # Leaves.
     CONST = auto()  # ; a number, repeated in every lane of a vector

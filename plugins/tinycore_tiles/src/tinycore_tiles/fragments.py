@@ -97,7 +97,7 @@ class FragmentEngine(Engine):
         if rows % self.unit.rows or (columns > 1 and columns % self.unit.columns):
             raise TileError(
                 f"a {rows}×{columns} register tile does not fit {self.target.arch}, where it must "
-                f"be a multiple of {self.unit.rows}×{self.unit.columns}; take its shape from `block`"
+                f"be a multiple of {self.unit.rows}×{self.unit.columns}; ask `block` for a shape"
             )
         corners = itertools.product(
             range(0, rows, self.unit.rows), range(0, columns, self.unit.columns)
@@ -142,10 +142,10 @@ class FragmentEngine(Engine):
             value = elements[i, j] = function(
                 row + i, column + j, *(element(x, i, j) for x in operands)
             )
-            if len(places) * value.dtype.itemsize > _MOST_BYTES:
+            if (nbytes := len(places) * value.dtype.itemsize) > _MOST_BYTES:
                 raise TileError(
-                    f"a {rows}×{columns} register tile of {value.dtype.name} does not fit: each work "
-                    f"item would hold {len(places) * value.dtype.itemsize:,} bytes, of at most {_MOST_BYTES:,}"
+                    f"a {rows}×{columns} register tile of {value.dtype.name} does not fit: each "
+                    f"work item would hold {nbytes:,} bytes, of at most {_MOST_BYTES:,}"
                 )
         return Held(rows, columns, value.dtype, elements)
 
@@ -191,8 +191,8 @@ class FragmentEngine(Engine):
         if (left.held.dtype, total.dtype) != (core.factor, core.total) or depth % core.depth:
             raise TileError(
                 f"{self.target.arch} multiplies this kernel's {core.factor.name} tiles into "
-                f"{core.total.name}, {core.depth} terms at a time; these are {left.held.dtype.name} "
-                f"into {total.dtype.name}, with {depth} terms"
+                f"{core.total.name}, {core.depth} terms at a time; these are "
+                f"{left.held.dtype.name} into {total.dtype.name}, with {depth} terms"
             )
         read, (down, across) = (
             self._left_reader(left, core.left),

@@ -22,7 +22,7 @@ def _check_sizes(*sizes: int) -> None:
 
 
 class Program:
-    """Makes the tiles and loops of one kernel. It is the first argument of the kernel's function."""
+    """Makes the tiles and loops of one kernel. Its function gets this first."""
 
     def __init__(self, target: Target, result: KernelTensor, factor: DType) -> None:
         self._engine: Engine = (
@@ -31,7 +31,7 @@ class Program:
             else BufferEngine(target, result.number)
         )
         self.unit: Block = self._engine.unit
-        """The rows and columns of register tiles, and the depth of products, are multiples of it."""
+        """The shapes of register tiles and of products are multiples of this."""
         self._result, self._stores = result, False
         self._grid: list[UOp] = []
         self._unfilled: set[Held] = set()

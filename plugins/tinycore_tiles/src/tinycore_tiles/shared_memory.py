@@ -33,8 +33,9 @@ class SharedMemory:
         self._bytes += round_up(rows * _pitch(tile) * dtype.itemsize, 64)
         if self._bytes > self._target.shared_bytes:
             raise TileError(
-                f"a {rows}×{columns} tile of {dtype.name} does not fit in shared memory: this kernel "
-                f"would take {self._bytes:,} bytes, and {self._target.arch} has {self._target.shared_bytes:,}"
+                f"a {rows}×{columns} tile of {dtype.name} does not fit in shared memory: "
+                f"this kernel would take {self._bytes:,} bytes, "
+                f"and {self._target.arch} has {self._target.shared_bytes:,}"
             )
         tile.contents = shared(dtype, rows * _pitch(tile), self._number())
         return tile

@@ -125,7 +125,7 @@ class Registers(Tile):
         return self._reduced(Ops.MIN)
 
     def set(self, other: Registers) -> Registers:
-        """Take on the values of `other`. This is how a tile changes from one iteration to the next."""
+        """Take on the values of `other`. So a tile changes from one iteration to the next."""
         if not isinstance(other, Registers) or other.shape != self.shape:
             raise TileError(f"registers of {self!r} cannot be set to {other!r}")
         self._program._engine.assign(self._operand().held, other._operand().held)
