@@ -120,6 +120,9 @@ class LLVMRenderer(ABC):
         """Emit a DOT of words. Only a target whose schedule uses `in_words` needs this."""
         raise NotImplementedError(f"{type(self).__name__} has no dot product of words")
 
+    def before_loop(self, loop: Loop) -> None:  # noqa: B027
+        """Emit anything that should come just before `loop`."""
+
     def declare(self, declaration: str) -> None:
         """Add a line, once, outside the function."""
         self._declarations[declaration] = None
@@ -401,6 +404,7 @@ class LLVMRenderer(ABC):
         name, counter = f"loop{next(self._numbers)}", loop.range.dtype
         size, before = self._values[loop.range.src[0]], self._block
         starts = [self._values[carry.src[0]] for carry, _ in loop.updates]
+        self.before_loop(loop)
         always_enters = loop.range.src[0].op is Ops.CONST and loop.range.src[0].arg > 0
         if always_enters:
             self.lines.append(f"  br label %{name}")

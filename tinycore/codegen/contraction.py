@@ -160,6 +160,8 @@ class Blocking(NamedTuple):
     """Whether `pack_right` has laid it out for this tile already."""
     prefetch: bool = False
     """With rows outside and the left operand in place: ask for each strip of it one strip ahead."""
+    stream: bool = False
+    """With the right operand packed: ask for its next block, a little in each step of a tile."""
 
 
 class Staged(NamedTuple):
@@ -218,6 +220,17 @@ def _prefetch(nest: LoopNest, next_strip: UOp, row: UOp, k: UOp, tile_column: UO
     return end(UOp(Ops.PREFETCH, void, (next_strip.src[0], position)), step, own_row)
 
 
+def streaming(packed: UOp, ahead: UOp, step: UOp, tiles: int, width: int) -> UOp:
+    """The LOAD `packed`, which also prefetches its share of the strip that starts at `ahead`.
+
+    `step` counts the steps of all `tiles` that read the present strip, which is `width` wide.
+    Spread so evenly, the wait for memory hides behind their arithmetic.
+    """
+    buffer = packed.src[0]
+    hint = UOp(Ops.PREFETCH, void, (buffer, ahead + step * -(-width // tiles)))
+    return packed.with_src((after(buffer, hint), *packed.src[1:]))
+
+
 def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     """Block a contraction, pack it and tile it. A panel is packed again only when it changes."""
     tile, dtype = blocking.tile, found.total.dtype
@@ -234,6 +247,16 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     panels = []
     if blocking.right_is_packed:
         right = substitute(found.right, columns.at(j) | depth.at(k))
+        if blocking.stream:
+            start = columns.at(tile_column * tile.columns) | depth.at(const(0))
+            ahead = substitute(found.right.src[1], start) + depth.length * tile.columns
+            is_last = as_node(sum(size_of(x) - 1 - x for x in depth.outer)) < 1
+            others = (columns.capacity - tile.columns) * extent(found.depth)
+            sharing = [*(() if depth.outer else rows.outer), tile_row]
+            counts = [extent([x]) if x.op is Ops.RANGE else 1 for x in sharing]
+            step = flatten(sharing, counts) * depth.length + k
+            ahead += is_last.where(const(others), 0)
+            right = streaming(right, ahead, step, math.prod(counts), tile.columns)
     else:
         panels.append(_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False))
         right = panels[-1].element(j, k)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinycore.codegen.contraction import Contraction, extent, odd_lines
+from tinycore.codegen.contraction import Contraction, extent, odd_lines, streaming
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.splits import Split, with_workspace
 from tinycore.ir.graph import substitute
@@ -237,6 +237,12 @@ class _Builder:
         left = load(points, flatten([point, minimum(number, tiles - 1), channel], within))
         first_panel = self.filter_block * (self.most_filters // tile.columns)
         right = load(workspace, self.weight_at(point, first_panel + panel, channel, lane))
+        following = (panel + 1 < size_of(panel) if panel.op is Ops.RANGE else const(False)).where(
+            self.weight_at(point, first_panel + panel + 1, const(0), const(0)),
+            self.weight_at(point + 1, first_panel, const(0), const(0)),
+        )
+        step, blocks = block * self.channels + channel, self.most_tiles // tile.rows
+        right = streaming(right, following, step, blocks, tile.columns)
         position = flatten([point, number, panel * tile.columns + lane], shape)
         stored = store(products, position, fold(Ops.ADD, left * right, channel))
         return after(products, end(stored, point, panel, block, row, lane)), shape

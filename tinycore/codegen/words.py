@@ -83,8 +83,6 @@ def in_words(found: Contraction, left: DType, right: DType) -> Contraction | Non
         Ops.DOT, dtypes.int32, (*operands, const(0, dtypes.int32)), (left.name, right.name)
     )
     depth = [word if x is loop else x for x in found.depth]
-    if merit(loop)[1]:
-        depth.sort(key=lambda x: x is word)
     return find_contraction(
         simplify(substitute(found.nest, {found.total: fold(Ops.ADD, product, *depth)}))
     )

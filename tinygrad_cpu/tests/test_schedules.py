@@ -210,3 +210,21 @@ def test_zero_over_zero_in_spare_lanes_stays_out_of_a_sum():
 def test_a_left_operand_larger_than_the_cache_is_prefetched_harmlessly():
     a, b = whole(1301, 60), whole(60, 40)
     assert_array_equal((Tensor(a) @ Tensor(b)).numpy(), a @ b)
+
+
+@pytest.mark.parametrize("device", [f"CPU::{arch}" for arch in VECTOR_UNITS], indirect=True)
+@pytest.mark.parametrize(("m", "k", "n"), [(13, 200, 530), (7, 1300, 130)])
+def test_packed_weights_larger_than_the_cache_are_prefetched_harmlessly(m, k, n):
+    a, b = whole(m, k), whole(k, n)
+    weight = Tensor(b)
+    linear = TinyJit(lambda x: x @ weight)
+    for _ in range(2):
+        assert_array_equal(linear(Tensor(a)).numpy(), a @ b)
+
+
+def test_a_convolution_with_channels_last():
+    x, w = whole(1, 7, 8, 20), whole(18, 20, 3, 3)
+    windows = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    result = Tensor(x).permute(0, 3, 1, 2).conv2d(Tensor(w), stride=2, padding=1)
+    expected = np.einsum("nyxcij,ocij->nyxo", windows[:, ::2, ::2], w)
+    assert_array_equal(result.permute(0, 2, 3, 1).contiguous().numpy(), expected)

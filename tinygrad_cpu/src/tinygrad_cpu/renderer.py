@@ -8,8 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tinycore.backend import LinearKernel, LLVMRenderer, Ops, UOp, llvm_type, scratch_layout
-from tinygrad_cpu.tensor_cores import WordDot
+from tinycore.backend import (
+    LinearKernel,
+    LLVMRenderer,
+    Loop,
+    Ops,
+    Target,
+    UOp,
+    llvm_type,
+    scratch_layout,
+)
+from tinygrad_cpu.tensor_cores import word_dots
 
 ENTRY = "kernel"
 _BFLOAT_DOTS = {
@@ -22,11 +31,13 @@ _ATTRIBUTES = 'nounwind "no-builtins" "probe-stack"="inline-asm" "prefer-vector-
 
 class CPURenderer(LLVMRenderer):
     def __init__(
-        self, kernel: LinearKernel, calling_convention: str, arm: bool, dots: Sequence[WordDot] = ()
+        self, kernel: LinearKernel, target: Target, calling_convention: str, arm: bool
     ) -> None:
         super().__init__(kernel)
         self._calling_convention = calling_convention
-        self._arm, self._dots = arm, dots
+        self._arm, self._dots = arm, word_dots(target)
+        self._register_bytes = target.vector_bytes
+        self._registers = 32 if "+avx512bw" in target.features else 16
         self._scratch = scratch_layout(kernel).offsets
 
     def _read(self, position: int, kind: str) -> str:
@@ -48,6 +59,15 @@ class CPURenderer(LLVMRenderer):
         if node.dtype.bits == 64:
             return value
         return self.emit(f"{narrow} {wide} {value} to {llvm_type(node.dtype)}")
+
+    def before_loop(self, loop: Loop) -> None:
+        """Free all vector registers for a tile. LLVM may else keep constants that it has hoisted
+        out of other loops in them, and spill the tile's sums at half the speed.
+        """
+        carried = sum(carry.dtype.itemsize * carry.dtype.lanes for carry, _ in loop.updates)
+        if not self._arm and 2 * carried > self._registers * self._register_bytes:
+            clobbers = ",".join(f"~{{xmm{number}}}" for number in range(self._registers))
+            self.lines.append(f'  call void asm sideeffect "", "{clobbers}"()')
 
     def _shuffled(self, kind: str, first: str, second: str, picks: Sequence[int]) -> str:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"

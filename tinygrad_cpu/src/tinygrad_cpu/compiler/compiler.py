@@ -18,7 +18,6 @@ from tinygrad_cpu.compiler.machines import Machine
 from tinygrad_cpu.compiler.schedule import schedule_kernel
 from tinygrad_cpu.compiler.splits import choose_split
 from tinygrad_cpu.renderer import CPURenderer
-from tinygrad_cpu.tensor_cores import word_dots
 
 
 class CPUCompiler(Compiler):
@@ -37,8 +36,8 @@ class CPUCompiler(Compiler):
         return self.machine.requirements()
 
     def render(self, kernel: LinearKernel) -> str:
-        machine, dots = self.machine, word_dots(self.target)
-        return CPURenderer(kernel, machine.calling_convention, machine.is_arm, dots).render()
+        machine = self.machine
+        return CPURenderer(kernel, self.target, machine.calling_convention, machine.is_arm).render()
 
     def compile(self, source: str) -> bytes:
         return compile_llvm(source, self.machine.triple, self.machine.cpu, self.machine.features)

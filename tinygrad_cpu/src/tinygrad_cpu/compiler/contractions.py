@@ -16,9 +16,11 @@ from tinycore.backend import (
     UOp,
     buffer_of,
     extent,
+    find_contraction,
     in_words,
     own_nodes,
     ranges_of,
+    size_of,
     stage,
     stride_of,
 )
@@ -29,6 +31,7 @@ from tinygrad_cpu.tensor_cores import word_dots
 
 _FEW_ROWS = 32
 _TYPICAL_BLOCK = 256
+_LONG_RUN = 16
 _FEWEST = 4  # rows, columns and terms for which packing pays
 
 
@@ -38,8 +41,23 @@ def worth_staging(found: Contraction, target: Target) -> bool:
     return has_tile and min(sizes) >= _FEWEST and math.prod(sizes) >= 2048
 
 
-def with_dots(found: Contraction, target: Target) -> Contraction:
-    """In words, if its operands are narrow enough for one of the target's dot instructions."""
+def _longest_run_innermost(found: Contraction) -> Contraction:
+    """A window over an image with its channels last should step through those innermost."""
+    loads = [x for x in own_nodes(found.total) if x.op is Ops.LOAD]
+    runs = [loop for loop in found.depth if any(stride_of(x.src[1], loop) == 1 for x in loads)]
+    best = max(runs, key=lambda loop: extent([loop]), default=found.depth[-1])
+    if not extent(found.depth[-1:]) < _LONG_RUN <= extent([best]):
+        return found
+    if not all(isinstance(size_of(loop), int) for loop in found.depth):
+        return found
+    nest = LoopNest(found.nest)
+    nest.reorder([*(loop for loop in found.depth if loop is not best), best])
+    return find_contraction(nest.graph) or found
+
+
+def arranged(found: Contraction, target: Target) -> Contraction:
+    """The same sum, in the order of memory, and in words if a dot instruction takes its types."""
+    found = _longest_run_innermost(found)
     for kinds in dict.fromkeys(dot.kinds for dot in word_dots(target)):
         for side in (found, found.transposed()):
             if (words := in_words(side, *kinds)) is not None and worth_staging(words, target):
@@ -117,6 +135,12 @@ def _is_plain_rows(found: Contraction) -> bool:
     return strides == [extent(found.depth[at + 1 :]) for at in range(len(strides))]
 
 
+def _streams(found: Contraction, tile: Tile, target: Target) -> bool:
+    """Whether it reads packed weights too large to be in a near cache when it starts."""
+    weights = extent(found.columns) * extent(found.depth) * tile.dtype.itemsize
+    return _is_packed(found, tile) and weights > target.cache_bytes[1] // 4
+
+
 def _limits(
     nest: LoopNest, found: Contraction, tile: Tile, target: Target, direct: bool
 ) -> tuple[int, int, int]:
@@ -135,7 +159,8 @@ def _limits(
         nest.choose("depth", 32 if shallow else 1024, 64, 256, 512),
         terms,
     )
-    strips = second // depth * nest.choose("panel share", 4, 2, 3) // 4 // tile.columns
+    share = 2 if _streams(found, tile, target) else 4  # the next panel arrives meanwhile
+    strips = second // depth * nest.choose("panel share", share, 4, 2, 3) // 4 // tile.columns
     rows = nest.choose("rows", 4 * tile.rows if depth == terms else 512, 16 * tile.rows, 2048)
     return rows, min(max(strips, 1) * tile.columns, 1024 if shallow else 512), depth
 
@@ -177,6 +202,7 @@ def _blocking(
         rows_outside,
         _is_packed(found, tile),
         prefetch,
+        _streams(found, tile, target),
     )
     return blocking, min(blocks, 16 * threads)
 
@@ -195,7 +221,7 @@ def best_cycles(found: Contraction, target: Target) -> float:
 
 
 def schedule_contraction(nest: LoopNest, found: Contraction, target: Target, threads: int) -> None:
-    if (words := with_dots(found, target)) is not found:
+    if (words := arranged(found, target)) is not found:
         nest.replace(found.nest, words.nest)
     choices = _choices(words, target)
     found, tile = choices[nest.choose("tile", *range(min(len(choices), 4)))]

@@ -22,7 +22,7 @@ from tinycore.backend import (
     split_fold,
     winograd,
 )
-from tinygrad_cpu.compiler.contractions import best_cycles, tile_cycles, with_dots, worth_staging
+from tinygrad_cpu.compiler.contractions import arranged, best_cycles, tile_cycles, worth_staging
 from tinygrad_cpu.compiler.costs import Profile
 from tinygrad_cpu.compiler.loops import streams_rows
 from tinygrad_cpu.compiler.threads import work_items
@@ -91,7 +91,7 @@ def _winograd(kernel: Kernel, window: Window, target: Target, constant: bool) ->
 def _packed(
     kernel: Kernel, found: Contraction, target: Target, constants: frozenset[int]
 ) -> Split | None:
-    found = with_dots(found, target)
+    found = arranged(found, target)
     for side in (found, found.transposed()):
         rows, columns = extent(side.rows), extent(side.columns)
         tile = min(
