@@ -1,0 +1,1 @@
+"""The Qualcomm back ends of tinycore: Adreno GPUs and the Hexagon DSP."""
