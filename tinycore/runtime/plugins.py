@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import NamedTuple
 
 import importlib_metadata
@@ -13,6 +14,7 @@ from tinycore.backend.hooks import Hooks
 from tinycore.ir.rewrite import match_observers
 
 BACKENDS, OTHERS = "tinycore.backends", "tinycore.plugins"
+_FIRST_FIELDS = re.compile(r"\AMetadata-Version: .*\nName: (\S+)\nVersion: (\S+)\n")
 
 manager = pluggy.PluginManager("tinycore")
 manager.add_hookspecs(Hooks)
@@ -27,11 +29,17 @@ class Entry(NamedTuple):
     point: importlib_metadata.EntryPoint
 
 
+def _name_and_version(package: importlib_metadata.Distribution) -> tuple[str, str]:
+    """Its own properties each parse the README as an e-mail, which every start would wait for."""
+    found = _FIRST_FIELDS.search(package.read_text("METADATA") or "")
+    return (found[1], found[2]) if found else (package.name, package.version)
+
+
 @functools.cache
 def entries(group: str) -> tuple[Entry, ...]:
     found = []
     for point in _entry_points().select(group=group):
-        package, version = (point.dist.name, point.dist.version) if point.dist else ("?", "?")
+        package, version = _name_and_version(point.dist) if point.dist else ("?", "?")
         found.append(
             Entry(point.name.upper() if group == BACKENDS else point.name, package, version, point)
         )
