@@ -12,6 +12,7 @@ from tinycore.testing.sheet import Launch, Sheet
 from tinycore.testing.subject import Subject
 
 ITEMS = 256
+_INT = dtypes.int32
 _MAX_BUFFERS, _MAX_WEIGHT = 8, 120
 _MAX_WORKGROUP = 128  # two of the widest subgroups, so that barriers matter
 
@@ -19,7 +20,7 @@ _MAX_WORKGROUP = 128  # two of the widest subgroups, so that barriers matter
 class Case(NamedTuple):
     name: str
     build: Callable[[Sheet], None]
-    dtypes: tuple[DType, ...] = (dtypes.int32,)
+    dtypes: tuple[DType, ...] = (_INT,)
     """Those of its tables."""
     weight: int = 1
     """Roughly its code, in units of one plain op with its store."""

@@ -7,7 +7,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tinycore.backend.contract import Copy, Launch, Program, Region, Replays, Slot, TimesLaunches
+from tinycore.backend.contract import (
+    Copy,
+    Launch,
+    Program,
+    Region,
+    Replays,
+    Slot,
+    TimesLaunches,
+    TimesReplays,
+)
 from tinycore.ir.dtype import dtypes
 from tinycore.ir.loops import end, load, store
 from tinycore.ir.numbers import Array
@@ -134,6 +143,18 @@ def _timed(queue: _Queue) -> None:
         raise Failure(f"a launch of {ITEMS} items is said to have taken {seconds} seconds")
 
 
+def _timed_replay(queue: _Queue) -> None:
+    require(isinstance(queue.device, TimesReplays), "TimesReplays")
+    assert isinstance(queue.device, TimesReplays)
+    (x, a), (_, b) = queue.new(), queue.new()
+    commands = [Launch(queue.loaded, (Slot(1 - i), Slot(i)), (i,)) for i in range(2)]
+    spans = queue.device.timed_replay(commands, {1: b.region}, [a.region], [4, 5])
+    queue.expect("a timed replay", a, _step(_step(x, 4), 5))
+    times = [time for span in spans for time in span]
+    if len(times) != 4 or times != sorted(times) or not 0 <= times[0] <= times[-1] < 60:
+        raise Failure(f"two launches, one after the other, are said to have run over {spans}")
+
+
 def _check(name: str, body: Callable[[_Queue], None], quick: bool = True) -> Check:
     def run(subject: Subject) -> None:
         try:
@@ -155,5 +176,6 @@ CHECKS = [
     _check("offsets", _offsets),
     _check("replay", _replays),
     _check("timed-launch", _timed),
+    _check("timed-replay", _timed_replay, quick=False),
     _check("many-launches", lambda queue: _chain(queue, 300), quick=False),
 ]

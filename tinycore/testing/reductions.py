@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from tinycore.ir.dtype import dtypes
@@ -81,7 +83,7 @@ CHECKS = [
     example(
         "scatter-add",
         lambda base, places, values: base.scatter_reduce(0, places, values, "sum"),
-        lambda *arrays: references.scatter(*arrays, add=True),
+        functools.partial(references.scatter, add=True),
         *(floats(64), integers(512, low=0, high=64), floats(512)),
     ),
 ]

@@ -24,7 +24,7 @@ def cross_entropy(logits: Array, classes: Array) -> float:
 def attention(query: Array, key: Array, value: Array, is_causal: bool = False) -> Array:
     scores = query @ key.swapaxes(-1, -2) / np.sqrt(query.shape[-1])
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tril(np.ones(scores.shape[-2:], bool)), scores, -np.inf)
     return np.asarray(softmax(scores) @ value)
 
 

@@ -98,6 +98,13 @@ CHECKS = [
         np.matmul,
         *(integers(*shape, low=-128, high=128, dtype=dtypes.int8) for shape in ((12, 256), (256,))),
     ),
+    example(
+        "matmul-uint8-by-int8",  # the whole range, at which some dot instructions saturate
+        lambda a, b: a.cast(dtypes.int32) @ b.cast(dtypes.int32),
+        np.matmul,
+        integers(20, 64, low=0, high=256, dtype=dtypes.uint8),
+        integers(64, 48, low=-128, high=128, dtype=dtypes.int8),
+    ),
     _conv("conv-odd", (2, 3, 11, 9), (5, 3, 3, 3), stride=2, padding=1, quick=True),
     _conv("conv-aligned", (1, 16, 8, 8), (32, 16, 3, 3), padding=1),
     _conv("conv-float16", (1, 16, 8, 8), (32, 16, 3, 3), HALF, padding=1),
