@@ -1,4 +1,4 @@
-"""An exported function does what the function did, here, in a new process, and for other targets."""
+"""An exported function does what the function did, in a new process and for other targets too."""
 
 import dataclasses
 import os

@@ -174,7 +174,7 @@ def test_a_file_for_wider_vectors_is_refused_by_a_narrower_machine(tmp_path):
 def test_another_back_end_or_release_of_it_is_refused(load, nothing_loads):
     with pytest.raises(DeviceError, match="built for PYTHON, and cannot run on CPU"):
         load(GOOD, "CPU")
-    with pytest.raises(DeviceError, match="built for CPU, and cannot run on PYTHON.CPU"):
+    with pytest.raises(DeviceError, match=r"built for CPU, and cannot run on PYTHON\+CPU"):
         load_jit(FOLDER / f"{FAMILY}.tcjit", "PYTHON+CPU")
     with pytest.raises(DeviceError, match="built for ELSE: no installed plugin offers"):
         load(with_device(GOOD, name="ELSE"))

@@ -48,8 +48,9 @@ def _need(holds: object, fault: str) -> None:
 
 
 def _field(record: Any, key: str, kind: type, of: type | None = None) -> Any:
-    value = record.get(key) if isinstance(record, dict) else None
-    fits = type(value) is kind and (of is None or all(type(x) is of for x in value))  # type: ignore[union-attr]
+    value: Any = record.get(key) if isinstance(record, dict) else None
+    items = value if of and isinstance(value, list) else ()
+    fits = type(value) is kind and all(type(x) is of for x in items)
     _need(
         fits, f"{key!r} is missing, or is not a {kind.__name__}{f' of {of.__name__}' if of else ''}"
     )

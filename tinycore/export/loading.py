@@ -68,7 +68,9 @@ class _Call:
         match tree:
             case ["tuple" | "list", items]:
                 if not isinstance(x, list | tuple) or len(x) != len(items):
-                    found = len(x) if isinstance(x, list | tuple) else f"a {type(x).__name__}"
+                    found: object = (
+                        len(x) if isinstance(x, list | tuple) else f"a {type(x).__name__}"
+                    )
                     raise TypeError(f"{what} must have {len(items)} items by position, not {found}")
                 for number, (item, given) in enumerate(zip(items, x)):
                     self.take(item, given, f"{inside}{number}")
@@ -118,12 +120,12 @@ class LoadedJit:
     """What `load_jit` gives. Call it with arguments like those of the export.
 
     A NumPy array may stand for a Tensor, and an int for a bound Variable. Results are new tensors.
+    `.device` is where it runs, and `.inputs` has the shape and dtype of each tensor argument.
     """
 
     device: str
-    """Where it runs."""
     inputs: dict[str, tuple[tuple[int, ...], DType]]
-    """The shape and dtype of each tensor argument, by its place, as in `0` or `batch.mask`."""
+    """By the argument's place, as in `0` or `batch.mask`."""
 
     def __init__(self, _header: Header, _device: str) -> None:
         header, device = _header, open_device(_device)

@@ -215,7 +215,7 @@ def save_jit(function: Callable[..., Any], path: FileName, /, *args: Any, **kwar
         raise JitError("save_jit cannot be called inside a jitted function")
     owner: tuple[Any, ...] = ()
     if isinstance(function, types.MethodType) and isinstance(function.__func__, TinyJit):
-        function, owner = function.__func__, (function.__self__,)
+        owner, function = (function.__self__,), function.__func__
     jit = function if isinstance(function, TinyJit) else TinyJit(function)
     args, kwargs = _own_tensors((args, kwargs))
     capture = _captured(jit, (*owner, *args), kwargs)
