@@ -150,6 +150,27 @@ def test_old_code_runs_until_the_instruction_cache_is_invalidated(monkeypatch):
     assert results() == [5, 8]
 
 
+def test_two_kernels_with_the_same_machine_code_are_told_apart():
+    device = fresh_device("SIM_KERNEL")
+    body = "mov.u64 %d0, 4096; st.global.f32 [%d0], %amount;"
+    first, second = (device.load(program_of(device, body, name=x)) for x in ("first", "second"))
+    assert first.cubin.image == second.cubin.image
+    device.launch(first, [holding(device, 0)], [0.0])
+    with pytest.raises(DeviceError, match="not mapped") as raised:
+        device.synchronize()
+    assert "second" not in str(raised.value)
+
+
+def test_code_that_did_not_arrive_whole_is_an_error():
+    device = fresh_device("SIM_KERNEL")
+    loaded = device.load(program_of(device, ADD))
+    with device.timeline.submission("compute") as commands:
+        commands.copy(loaded.address + 16, loaded.address, 16)
+    device.launch(loaded, [holding(device, 0)], [0.0])
+    with pytest.raises(DeviceError, match="not that of its cubin"):
+        device.synchronize()
+
+
 def test_work_that_no_doorbell_announces_never_runs():
     device = fresh_device("SIM_KERNEL")
     device._channel._doorbell = [0]

@@ -6,13 +6,12 @@ import pytest
 from tinycore.testing import conformance_test, transformer_losses
 
 DEVICES = [f"{x}+NV::sm_{arch}" for arch in (75, 80, 90) for x in ("SIM", "SIM_KERNEL")]
-OTHER_CHIPS = [f"SIM_KERNEL+NV::sm_{arch}" for arch in (86, 89, 100, 120)]
 with_tools = pytest.mark.usefixtures("nvidia_tools")
 
 test_quick_kit = conformance_test("SIM+NV::sm_90", quick=True)
 test_quick_kit_with_no_library = with_tools(conformance_test("SIM_KERNEL+NV::sm_80", quick=True))
-test_whole_kit = pytest.mark.slow(with_tools(conformance_test(*DEVICES)))
-test_other_chips = pytest.mark.slow(with_tools(conformance_test(*OTHER_CHIPS, quick=True)))
+# test_compiler.py runs the whole kit on SIM_KERNEL, for every architecture.
+test_whole_kit = pytest.mark.slow(conformance_test(*(x for x in DEVICES if "KERNEL" not in x)))
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,6 @@ from tinygrad_nv.driver.cuda.device import CUDADevice
 from tinygrad_nv.driver.cuda.library import Library
 from tinygrad_nv.driver.cuda.queue import Function
 from tinygrad_nv.driver.kernel.client import Client
-from tinygrad_nv.driver.kernel.cubin import read_cubin
 from tinygrad_nv.driver.kernel.device import KernelDevice
 from tinygrad_nv.driver.kernel.program import KernelProgram
 from tinygrad_nv.interfaces import open_cuda, open_kernel
@@ -42,8 +41,9 @@ class SimulatedKernelDevice(KernelDevice):
             kernel = Module(code.ptx).kernels[code.entry]
         except SimulatorError as error:
             raise DeviceError(f"the simulator cannot run {program.name}: {error}") from error
-        self.driver.manager.sources.add(read_cubin(code.cubin, code.entry), kernel)
-        return super().load(program)
+        loaded = super().load(program)
+        self.driver.manager.sources.add(loaded.address, loaded.cubin, kernel)
+        return loaded
 
     def check_fault(self) -> None:
         reason = self.driver.advance(self.gpu.minor)

@@ -20,7 +20,7 @@ class KernelProgram(HCQProgram):
         start = _BANK_OFFSET + cubin.parameter_offset
         offsets, end, _ = ArgumentLayout.natural(program, start)
         super().__init__(program, ArgumentLayout(offsets, round_up(end, 256), qmd.QMD_ALIGNMENT))
-        self._cubin, self._gpu = cubin, gpu
+        self.cubin, self._gpu, self.address = cubin, gpu, 0
         self._fields = qmd.LAYOUTS[gpu.generation.qmd_version]
         self._grid, self._block = (*program.grid, 1, 1, 1)[:3], (math.prod(program.workgroup), 1, 1)
         self.stack_bytes = round_up(cubin.stack_bytes, 16)
@@ -28,7 +28,7 @@ class KernelProgram(HCQProgram):
         self._qmd = self._describe()
 
     def _bank_head(self) -> bytes:
-        head, places = bytearray(self._cubin.parameter_offset), self._gpu.generation.bank_head
+        head, places = bytearray(self.cubin.parameter_offset), self._gpu.generation.bank_head
         struct.pack_into("<3I", head, places.block, *self._block)
         struct.pack_into("<3I", head, places.grid, *self._grid)
         struct.pack_into("<Q", head, places.local_window, LOCAL_WINDOW)
@@ -40,7 +40,7 @@ class KernelProgram(HCQProgram):
 
     def _shared_memory(self) -> dict[str, int]:
         """The least that fits, the most, and enough for as many blocks as have warps to run on."""
-        nbytes = round_up(round_up(self._cubin.shared_bytes, 16) + self.program.shared_bytes, 256)
+        nbytes = round_up(round_up(self.cubin.shared_bytes, 16) + self.program.shared_bytes, 256)
         sizes = [kib for kib in self._gpu.generation.shared_kib if kib << 10 >= nbytes]
         if not sizes:
             raise DeviceError(
@@ -66,8 +66,8 @@ class KernelProgram(HCQProgram):
             "INVALIDATE_SHADER_DATA_CACHE": 1,
             "INVALIDATE_SHADER_CONSTANT_CACHE": 1,
             "CWD_MEMBAR_TYPE": qmd.CWD_MEMBAR_TYPE_L1_SYSMEMBAR,
-            "REGISTER_COUNT": self._cubin.registers,
-            "BARRIER_COUNT": self._cubin.barriers,
+            "REGISTER_COUNT": self.cubin.registers,
+            "BARRIER_COUNT": self.cubin.barriers,
             "SHADER_LOCAL_MEMORY_LOW_SIZE": self.stack_bytes,
             **dict(zip(("GRID_WIDTH", "GRID_HEIGHT", "GRID_DEPTH"), self._grid)),
             **{f"CTA_THREAD_DIMENSION{axis}": size for axis, size in enumerate(self._block)},
@@ -82,8 +82,9 @@ class KernelProgram(HCQProgram):
 
     def place(self, address: int) -> None:
         """Say where the cubin's image lies."""
+        self.address = address
         self._qmd |= self._fields["PROGRAM_ADDRESS"].encode(address)
-        for number, (offset, nbytes) in self._cubin.banks.items():
+        for number, (offset, nbytes) in self.cubin.banks.items():
             self._qmd |= self._bank(number, address + offset, nbytes)
 
     def fill(self, block: Allocation) -> None:

@@ -1,4 +1,4 @@
-"""From a QMD to a run: the machine code that it points to is recognized, and its PTX is run."""
+"""From a QMD to a run: the machine code that it points to is checked, and its PTX is run."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from tinygrad_nv.driver.kernel import qmd
 from tinygrad_nv.driver.kernel.cubin import Cubin
 from tinygrad_nv.driver.kernel.generations import GENERATIONS
 from tinygrad_nv.simulator.chips import Chip
-from tinygrad_nv.simulator.ptx import AddressFault, AddressSpace, Kernel, SimulatorError
+from tinygrad_nv.simulator.ptx import AddressSpace, Kernel, SimulatorError
 
-_KEY_BYTES = 128
 _FETCHED_AHEAD = 1024
 CLUSTERS_BUILT, MULTIPROCESSORS_PER_CLUSTER = 96, 2
 """As if the chip had 12 groups of 8 clusters, of which some are disabled."""
@@ -31,25 +30,20 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """The kernels whose machine code can be recognized."""
+    """The kernel that was last loaded at each address. Different PTX can give the same code."""
 
     def __init__(self) -> None:
-        self._by_start: dict[bytes, dict[bytes, Source]] = {}
+        self._loaded: dict[int, Source] = {}
 
-    def add(self, cubin: Cubin, kernel: Kernel) -> None:
-        code = cubin.image[: cubin.code_bytes]
-        self._by_start.setdefault(code[:_KEY_BYTES], {})[code] = Source(cubin, kernel)
+    def add(self, address: int, cubin: Cubin, kernel: Kernel) -> None:
+        self._loaded[address] = Source(cubin, kernel)
 
     def at(self, space: AddressSpace, address: int) -> Source:
-        for code, source in self._by_start.get(
-            space.view(address, _KEY_BYTES).tobytes(), {}
-        ).items():
-            try:
-                if space.view(address, len(code) + _FETCHED_AHEAD)[: len(code)].tobytes() == code:
-                    return source
-            except AddressFault:
-                continue
-        raise SimulatorError(f"the code at {address:#x} is that of no cubin that was loaded")
+        check(address in self._loaded, f"no kernel starts at {address:#x}")
+        cubin = self._loaded[address].cubin
+        found = space.view(address, cubin.code_bytes + _FETCHED_AHEAD)[: cubin.code_bytes].tobytes()
+        check(cubin.image.startswith(found), f"the code at {address:#x} is not that of its cubin")
+        return self._loaded[address]
 
 
 @dataclass
