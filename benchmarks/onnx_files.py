@@ -80,9 +80,12 @@ def _whisper_encoder(path: Path) -> None:
 
 
 def _quantised_mobilenet(path: Path) -> None:
-    """With random weights, whose batch norms and ranges are calibrated on noise. QDQ, in int8."""
+    """With random weights, whose batch norms and ranges are calibrated on noise.
+
+    It is in QDQ form with uint8 activations, on which onnxruntime is fastest on x86.
+    """
     import torch
-    from onnxruntime.quantization import CalibrationDataReader, quantize_static
+    from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
     torch.manual_seed(0)
@@ -102,7 +105,7 @@ def _quantised_mobilenet(path: Path) -> None:
             return next(self.samples, None)
 
     _export(model, _image(), floats := path.with_suffix(".floats"))
-    quantize_static(floats, path, Samples(), per_channel=True)
+    quantize_static(floats, path, Samples(), per_channel=True, activation_type=QuantType.QUInt8)
     floats.unlink()
 
 

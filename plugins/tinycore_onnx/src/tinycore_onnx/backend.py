@@ -12,19 +12,9 @@ from onnx.backend import base
 
 from tinycore_onnx.errors import OnnxError
 from tinycore_onnx.runner import OnnxRunner
-from tinycore_onnx.values import Value, to_array
+from tinycore_onnx.values import to_host
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
-
-
-def _on_host(x: Value) -> Any:
-    return (
-        [_on_host(item) for item in x]
-        if isinstance(x, list)
-        else None
-        if x is None
-        else to_array(x)
-    )
 
 
 class _Prepared(base.BackendRep):
@@ -40,7 +30,7 @@ class _Prepared(base.BackendRep):
                 raise OnnxError(f"{len(inputs)} inputs were given, but the model takes {names}")
             inputs = dict(zip(names, inputs))
         outputs = self._runner(inputs)
-        return base.namedtupledict("Outputs", list(outputs))(*map(_on_host, outputs.values()))
+        return base.namedtupledict("Outputs", list(outputs))(*map(to_host, outputs.values()))
 
 
 class Backend(base.Backend):

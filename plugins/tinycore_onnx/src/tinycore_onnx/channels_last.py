@@ -1,49 +1,48 @@
-"""Puts the transposes around each `ByteConv`, and keeps channels last from one to the next.
+"""Marks the images between convolutions to be stored with their channels last.
 
-A dot instruction wants the channels of one pixel side by side. Elementwise nodes get a twin that
-works in that order, so that between two convolutions both transposes are left unused.
+A convolution then reads its input where it lies and its weights from a packed copy, and a dot
+instruction finds the channels of a pixel side by side. Shapes and values stay as they are.
 """
 
 from __future__ import annotations
 
-import dataclasses
-
 from tinycore_onnx.graph import Graph, Node
 
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid"}
-_ELEMENTWISE |= {"HardSwish", "QuantizeLinear", "DequantizeLinear", "Identity", "Cast"}
+_CONVOLUTIONS = {"Conv", "tinycore.ByteConv"}
+_WINDOWS = _CONVOLUTIONS | {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
+_GATHERS = {"Concat", "Resize", "Upsample", "Pad"}
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Sum", "Clip", "Cast", "Identity", "Dropout", "Erf"}
+_ELEMENTWISE |= {"Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Tanh", "Softplus", "Mish", "Swish"}
+_ELEMENTWISE |= {"Sigmoid", "HardSigmoid", "HardSwish", "BatchNormalization"}
+_ELEMENTWISE |= {"QuantizeLinear", "DequantizeLinear"}
 
 
-def _turned(name: str) -> str:
-    return f"{name} with channels last"
+def _to_store(graph: Graph) -> set[str]:
+    images: set[str] = set()  # what comes from a convolution with its axes in place
+    windows: dict[str, Node] = {}  # for each image, the window whose kernel could also compute it
+    stored: set[str] = set()
+    for node in graph.nodes:
+        read = [name for name in node.inputs if name in images]
+        if node.kind in _WINDOWS:
+            stored.update(name for name in node.inputs[:1] if name in images)
+            if read or node.kind in _CONVOLUTIONS:
+                images.add(node.outputs[0])
+                windows[node.outputs[0]] = node
+        elif read and node.kind in _GATHERS | _ELEMENTWISE:
+            images.add(node.outputs[0])
+            pending = [name for name in read if name in windows and name not in stored]
+            if pending and node.kind in _ELEMENTWISE:  # a kernel holds only one window
+                windows[node.outputs[0]] = own = windows[pending[0]]
+                pending = [name for name in pending if windows[name] is not own]
+            stored.update(pending)
+    return stored
 
 
 def put_channels_last(graph: Graph) -> None:
-    ranks: dict[str, int] = {}  # of the values that have such a twin
-    nodes = []
-
-    def is_scalar(name: str) -> bool:
-        x = graph.constants.get(name)
-        return not name or (x is not None and x.size == 1 and x.ndim <= 1)
-
+    stored, nodes = _to_store(graph), []
     for node in graph.nodes:
-        tensors = [name for name in node.inputs if not is_scalar(name)]
-        if node.kind == "tinycore.ByteConv":
-            tensors, rank = node.inputs[:1], graph.constants[node.inputs[2]].ndim
-            if tensors[0] not in ranks:
-                ranks[tensors[0]], order = rank, [0, *range(2, rank), 1]
-                nodes.append(Node("Transpose", tensors, [_turned(tensors[0])], {"perm": order}))
-        elif (
-            node.kind not in _ELEMENTWISE
-            or ("axis" in node.attributes and "broadcast" in node.attributes)
-            or len({ranks.get(name) for name in tensors}) != 1
-            or not (rank := ranks.get(tensors[0], 0))
-        ):
-            nodes.append(node)
-            continue
-        inputs = [_turned(name) if name in tensors else name for name in node.inputs]
-        turned, order = [_turned(node.outputs[0])], [0, rank - 1, *range(1, rank - 1)]
-        nodes.append(dataclasses.replace(node, inputs=inputs, outputs=turned))
-        nodes.append(Node("Transpose", turned, node.outputs, {"perm": order}))
-        ranks[node.outputs[0]] = rank
+        nodes.append(node)
+        if node.outputs and (name := node.outputs[0]) in stored:
+            node.outputs[0] = f"{name} before it is stored"
+            nodes.append(Node("tinycore.ChannelsLast", node.outputs[:1], [name]))
     graph.nodes = nodes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
+from tinycore_onnx.contrib import as_standard
 from tinycore_onnx.errors import OnnxError
 from tinycore_onnx.files import TensorReader
 from tinycore_onnx.operators.registry import OPERATORS
@@ -95,7 +97,7 @@ class GraphBuilder:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return helper.get_attribute_value(attribute)
 
-    def _node(self, proto: onnx.NodeProto) -> Node:
+    def _nodes(self, proto: onnx.NodeProto) -> list[Node]:
         domain = _domain(proto.domain)
         given = {
             x.name: self.arguments.get(x.ref_attr_name) if x.ref_attr_name else x
@@ -111,16 +113,23 @@ class GraphBuilder:
             self._opsets.get(domain, 1),
             proto.name,
         )
+        if node.outputs and (
+            steps := as_standard(node.kind, node.inputs, node.outputs[0], node.attributes)
+        ):
+            return [
+                Node(kind, [*inputs], [output], own, name=node.name)
+                for kind, inputs, output, own in steps
+            ]
         operator = OPERATORS.get(node.kind)
         lacking = "" if operator is None else operator.lacks(node)
         if node.kind != "Constant" and (operator is None or lacking):
             node.function = Function.find(proto, node.opset, present)
             if node.function is None:
                 self.unsupported[f"{node.kind} {lacking}".strip()] += 1
-        return node
+        return [node]
 
     def body(self, graph: Graph, protos: Sequence[onnx.NodeProto]) -> Graph:
-        for node in map(self._node, protos):
+        for node in itertools.chain.from_iterable(map(self._nodes, protos)):
             if node.kind != "Constant":
                 graph.nodes.append(node)
             elif len(node.attributes) == len(node.outputs) == 1:

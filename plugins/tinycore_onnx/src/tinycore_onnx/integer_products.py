@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinycore_onnx.channels_last import put_channels_last
 from tinycore_onnx.graph import Graph, Node
 from tinycore_onnx.values import Array
 
@@ -199,4 +198,3 @@ def use_integer_products(graph: Graph, replaceable: Collection[str]) -> None:
             nodes.append(new := rewriter.rewritten(node) or node)
             done.update(new.outputs if new is not node else ())
     graph.nodes = nodes
-    put_channels_last(graph)

@@ -33,13 +33,26 @@ def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentPars
         help="the size of a dynamic axis (default: 1)",
     )
     add(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="NAME=AxBxC",
+        help="the whole shape of an input, for axes that have no name",
+    )
+    add(
         "--input",
         action="append",
         default=[],
         metavar="NAME=FILE",
         help="an input from a .npy file, in place of a made-up one",
     )
-    add("--compare", action="store_true", help="check the results and time against onnxruntime's")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either(
+        "--export",
+        metavar="FILE",
+        help="in place of timing, save it compiled for these shapes and for DEV, for `load_jit`",
+    )
+    either("--compare", action="store_true", help="check results and time against onnxruntime's")
     add(
         "--tolerance",
         type=float,

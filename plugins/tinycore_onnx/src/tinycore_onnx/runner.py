@@ -16,10 +16,10 @@ from tinycore import Context, Device, Tensor
 from tinycore_onnx.errors import OnnxError
 from tinycore_onnx.files import TensorReader, parse_model
 from tinycore_onnx.graph import Graph, GraphBuilder
-from tinycore_onnx.integer_products import use_integer_products
 from tinycore_onnx.interpreter import needed_on_host, run_graph
+from tinycore_onnx.rewrites import rewrite
 from tinycore_onnx.signature import Spec, spec_of
-from tinycore_onnx.values import Value, to_tensor
+from tinycore_onnx.values import Value, as_argument, to_tensor
 
 _MOST_ON_HOST = 64  # integers of a constant, which may well be sizes, axes or zero points
 
@@ -65,6 +65,8 @@ class OnnxRunner:
     inputs: dict[str, Spec]
     """The `dtype` and `shape` of each input that must be given."""
     outputs: dict[str, Spec]
+    host_inputs: frozenset[str]
+    """The inputs whose values decide a shape or a count. Under `TinyJit`, give them as arrays."""
     weights: dict[str, Tensor]
     """The model's initializers of floats by name, apart from scalars and what decides a shape."""
 
@@ -83,10 +85,10 @@ class OnnxRunner:
         self.outputs = {x.name: spec_of(x) for x in proto.graph.output}
         if proto.ir_version < 4:  # which had to list its initializers as inputs
             self._specs = dict(self.inputs)
-        use_integer_products(graph, replaceable=self._specs.keys())
-        graph.drop_unused()
-        self._on_host, self._device = needed_on_host(graph), Device.DEFAULT
-        uploaded = _upload(graph, self._on_host)
+        rewrite(graph, replaceable=self._specs.keys())
+        on_host, self._device = needed_on_host(graph), Device.DEFAULT
+        self.host_inputs = frozenset(on_host & self._specs.keys())
+        uploaded = _upload(graph, on_host)
         self.weights = {
             x.name: uploaded[x.name]
             for x in proto.graph.initializer
@@ -109,9 +111,8 @@ class OnnxRunner:
 
     def _accepted(self, name: str, given: Any) -> Value:
         x = self._specs[name].accept(name, given)
-        if isinstance(x, np.ndarray) and name not in self._on_host:
-            # As a constant, each new number would be a new kernel.
-            return to_tensor(x) if x.size != 1 else to_tensor(x.repeat(2))[0].reshape(x.shape)
+        if isinstance(x, np.ndarray) and name not in self.host_inputs:
+            return as_argument(x)
         return x.to(self._device) if isinstance(x, Tensor) else x
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -85,12 +85,26 @@ def to_tensor(x: Data) -> Tensor:
     return tensor if core.shape == x.shape else tensor.expand(x.shape)
 
 
+def as_argument(x: Array) -> Tensor:
+    """Always in a buffer: as a constant, each new number would be a new kernel."""
+    dtype = dtype_for(code_of(x))
+    return Tensor(
+        x if x.dtype.kind in "biu" or dtype.itemsize > 2 else x.astype(np.float32), dtype=dtype
+    )
+
+
 def to_array(x: Any) -> Array:
     """For a Tensor this waits for the device, which a TinyJit capture refuses."""
     if isinstance(x, Tensor):
         with np.errstate(all="ignore"):
             return x.numpy().astype(numpy_type(x.dtype), copy=False)
     return np.asarray(x)
+
+
+def to_host(x: Value) -> Any:
+    if isinstance(x, list):
+        return [to_host(item) for item in x]
+    return None if x is None else to_array(x)
 
 
 def from_front(axis: int, rank: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinycore import Tensor
 from tinycore_onnx.operators.registry import operator
-from tinycore_onnx.values import Array, Ints, shape_of
+from tinycore_onnx.values import Array, Ints, along, shape_of
 
 
 @operator("NonMaxSuppression")
@@ -42,14 +42,22 @@ def suppress_overlaps(
     return np.array(chosen, np.int64).reshape(-1, 3)
 
 
-def _samples(start: float, length: float, bins: int, ratio: int, size: int) -> tuple[Array, Array]:
-    """The positions and weights along one axis, as (bin, sample and its two neighbours)."""
-    count = ratio or max(math.ceil(length / bins), 1)
-    at = start + (np.arange(bins * count).reshape(bins, count) + 0.5) * length / (bins * count)
-    inside, at = (at >= -1) & (at <= size), at.clip(0, size - 1)
-    below = np.floor(at)
-    places = np.hstack([below, np.minimum(below + 1, size - 1)]).astype(np.int32)
-    return places, np.hstack([(1 - at + below) * inside, (at - below) * inside])
+def _samples(
+    starts: Array, lengths: Array, bins: int, ratio: int, size: int, averages: bool
+) -> tuple[Array, Array]:
+    """Positions and weights along one axis, as (region, bin, each sample's two neighbours).
+
+    A region with fewer samples than another repeats its last, which has no weight in a mean.
+    """
+    starts, lengths = starts[:, None, None], lengths[:, None, None]
+    counts = np.maximum(ratio + 0 * lengths if ratio else np.ceil(lengths / bins), 1)
+    sample = np.arange(counts.max())
+    within = (np.minimum(sample, counts - 1) + 0.5) / counts
+    at = starts + (np.arange(bins)[:, None] + within) * lengths / bins
+    share = ((at >= -1) & (at <= size)) * ((sample < counts) / counts if averages else 1)
+    below, above = np.divmod(at.clip(0, size - 1), 1)
+    places = np.dstack([below, np.minimum(below + 1, size - 1)]).astype(np.int32)
+    return places, np.dstack([(1 - above) * share, above * share])
 
 
 @operator("RoiAlign")
@@ -66,45 +74,20 @@ def align_regions(
     coordinate_transformation_mode: str | None = None,
     node: Any,
 ) -> Tensor:
-    bins, sizes = (output_height, output_width), shape_of(x)[2:]
-    centred = (
-        coordinate_transformation_mode or (node.opset >= 16 and "half_pixel")
-    ) == "half_pixel"
+    bins, (_, channels, *sizes) = (output_height, output_width), shape_of(x)
     if not images:
-        return Tensor.zeros(0, x.shape[1], *bins, dtype=x.dtype)
-    corners = (regions * spatial_scale - 0.5 * centred).reshape(-1, 2, 2)[..., ::-1]
-    lengths = np.maximum(corners[:, 1] - corners[:, 0], -math.inf if centred else 1)
-    places, weights = [], []
-    for axis in range(2):
-        found = [
-            _samples(start, length, bins[axis], sampling_ratio, sizes[axis])
-            for start, length in zip(corners[:, 0, axis], lengths[:, axis])
-        ]
-        # Regions with fewer samples repeat one: at no weight in a mean, and harmlessly in a maximum.
-        most, spare = max(at.shape[1] for at, _ in found), "constant" if mode == "avg" else "edge"
-        padded = [
-            (
-                np.pad(at, [(0, 0), (0, most - at.shape[1])], "edge"),
-                np.pad(
-                    share / (at.shape[1] / 2 if mode == "avg" else 1),
-                    [(0, 0), (0, most - at.shape[1])],
-                    spare,
-                ),  # type: ignore[call-overload]
-            )
-            for at, share in found
-        ]
-        shape = (
-            (len(images), 1, bins[0], 1, most, 1)
-            if axis == 0
-            else (len(images), 1, 1, bins[1], 1, most)
-        )
-        places.append(np.array([at for at, _ in padded]).reshape(shape))
-        weights.append(
-            Tensor(np.array([share for _, share in padded]).reshape(shape), dtype=x.dtype)
-        )
-    image, channel = (
-        np.reshape(images, (-1, 1, 1, 1, 1, 1)),
-        np.arange(shape_of(x)[1]).reshape(-1, 1, 1, 1, 1),
+        return Tensor.zeros(0, channels, *bins, dtype=x.dtype)
+    usual = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    centred = (coordinate_transformation_mode or usual) == "half_pixel"
+    starts, ends = (regions * spatial_scale - 0.5 * centred).T.reshape(2, 2, -1)[:, ::-1]
+    lengths = np.maximum(ends - starts, -math.inf if centred else 1)
+    (rows, row_weights), (columns, column_weights) = (
+        _samples(start, length, count, sampling_ratio, size, mode == "avg")
+        for start, length, count, size in zip(starts, lengths, bins, sizes)
     )
-    terms = x[image, channel, places[0], places[1]] * weights[0] * weights[1]
+    # The axes are region, channel, the two of bins, and the two of samples.
+    down, across = np.s_[:, None, :, None, :, None], np.s_[:, None, None, :, None, :]
+    planes = along(np.array(images), 0, 6), along(np.arange(channels), 1, 6)
+    terms = x[*planes, rows[down], columns[across]] * Tensor(row_weights[down], dtype=x.dtype)
+    terms = terms * Tensor(column_weights[across], dtype=x.dtype)
     return terms.sum((4, 5)) if mode == "avg" else terms.max((4, 5))

@@ -15,7 +15,7 @@ from tinycore_onnx.operators.registry import operator
 from tinycore_onnx.values import Array, Data, to_tensor, widened
 
 
-def _log1p(x: Tensor) -> Tensor:
+def log1p(x: Tensor) -> Tensor:
     """Kahan's form: the quotient undoes the rounding of `1 + x`."""
     y = widened(x)
     near = 1 + y
@@ -49,7 +49,7 @@ _unary("Neg", Tensor.neg, np.negative)
 _unary("Not", Tensor.logical_not, np.logical_not)
 _unary("BitwiseNot", Tensor.bitwise_not, np.invert)
 _unary("Sign", lambda x: x.isnan().where(x, x.sign()), np.sign)
-_unary("Log1p", _log1p)
+_unary("Log1p", log1p)
 _unary("Expm1", _expm1)
 
 
@@ -73,15 +73,19 @@ def _divide_arrays(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
-def _power(a: Tensor, b: Tensor) -> Tensor:
-    return (a ** b.cast(a.dtype) if a.is_floating_point() else a**b).cast(a.dtype)
+@operator("Pow", fold=lambda a, b, **_: np.float_power(a, b).astype(a.dtype))
+def power(a: Tensor, b: Data, *, broadcast: int = 0) -> Tensor:
+    if not a.is_floating_point():
+        return (a ** to_tensor(b)).cast(a.dtype)
+    if isinstance(b, np.ndarray) and b.size == 1 and b.ndim <= a.ndim:
+        return a ** float(b.item())  # a small whole number becomes multiplications
+    return a ** to_tensor(b).cast(a.dtype)
 
 
 _binary("Add", python.add)
 _binary("Sub", python.sub)
 _binary("Mul", python.mul)
 _binary("Div", _divide, _divide_arrays)
-_binary("Pow", _power, lambda a, b: np.float_power(a, b).astype(a.dtype))
 _binary("Equal", python.eq)
 _binary("Less", python.lt)
 _binary("LessOrEqual", python.le)

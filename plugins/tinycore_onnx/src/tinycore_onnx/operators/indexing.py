@@ -11,7 +11,7 @@ from tinycore import Tensor, dtypes
 from tinycore_onnx.operators.registry import operator
 from tinycore_onnx.values import Array, Data, along, at_axis, from_front, shape_of
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _from_front(indices: Tensor, size: int) -> Tensor:
@@ -51,7 +51,7 @@ def scatter_elements(
     indices = _from_front(indices, shape_of(x)[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
-    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
+    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction]).cast(x.dtype)
 
 
 @operator("ScatterND")

@@ -153,5 +153,5 @@ def local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     margins = [None, ((size - 1) // 2, size // 2), *[None] * (x.ndim - 2)]
-    squares = x.square().pad(margins).unfold(1, size, 1).sum(-1)
-    return x / (bias + alpha / size * squares) ** beta
+    squares = widened(x).square().pad(margins).unfold(1, size, 1).sum(-1)
+    return (x / (bias + alpha / size * squares) ** beta).cast(x.dtype)

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from tinycore import DType, Tensor, dtypes
 from tinycore_onnx.operators.casts import saturated
 from tinycore_onnx.operators.registry import operator
-from tinycore_onnx.operators.windows import Window
+from tinycore_onnx.operators.windows import Window, with_channels_last
 from tinycore_onnx.values import (
     SUB_BYTE_RANGES,
     Data,
@@ -235,18 +235,15 @@ def byte_convolution(
     pads: Ints | None = None,
     auto_pad: str = "NOTSET",
 ) -> Tensor:
-    """With channels last in `x` and in the result. `weight` is (*taps, inputs, outputs)."""
-    x, x_zero = _unsigned(x, x_zero)
-    rank = x.ndim - 2
-    window = Window.over(
-        shape_of(x)[1:-1], shape_of(weight)[:rank], strides, dilations, pads, auto_pad
-    )
-    if isinstance(x_zero, Tensor) or x_zero:
-        x = (x ^ x_zero).cast(dtypes.uint8).pad([None, *window.margins, None]) ^ x_zero
-        window = window._replace(margins=[(0, 0)] * rank)
-    x = x.cast(dtypes.uint8).contiguous().permute(0, rank + 1, *range(1, rank + 1))
+    """`weight` is (*taps, inputs, outputs)."""
+    (x, x_zero), rank = _unsigned(x, x_zero), x.ndim - 2
     weight = weight.permute(rank + 1, rank, *range(rank))
+    window = Window.over(shape_of(x)[2:], shape_of(weight)[2:], strides, dilations, pads, auto_pad)
+    if any(map(any, window.margins)) and (isinstance(x_zero, Tensor) or x_zero):  # they hold it
+        x = (x ^ x_zero).cast(dtypes.uint8).pad([None, None, *window.margins]) ^ x_zero
+        window = window._replace(margins=[(0, 0)] * rank)
+    x = with_channels_last(x.cast(dtypes.uint8))
     working = dtypes.float32 if weight.is_floating_point() else dtypes.int32
     total = x.cast(working).conv2d(weight.cast(working), groups=group, **window.keywords)
-    total = total.permute(0, *range(2, rank + 2), 1)
-    return _finished(total, x_zero, sums, bias, scale, zero).contiguous()
+    sums, bias, scale = (None if y is None else along(y, 1, x.ndim) for y in (sums, bias, scale))  # type: ignore[assignment]
+    return _finished(total, x_zero, sums, bias, scale, zero)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinycore import Tensor
+from tinycore_onnx.operators.elementwise import log1p
 from tinycore_onnx.operators.registry import operator
 from tinycore_onnx.operators.shapes import flatten
 from tinycore_onnx.values import Ints, along, from_front, widened
@@ -81,23 +82,53 @@ def log_running_sum(x: Tensor, *, axis: int = 0) -> Tensor:
     return x.logcumsumexp(axis)
 
 
+def _exponentials(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """And the factor that makes them a softmax: a division costs as much as an exponential."""
+    y = widened(x)
+    weights = (y - y.detach().max(axis, keepdim=True)).exp()
+    return weights, weights.sum(axis, keepdim=True).reciprocal()
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The largest term's 1 is kept out of the sum, where it would swallow the small ones."""
+    y = widened(x)
+    shifted = y - y.detach().max(axis, keepdim=True)
+    is_peak = (shifted == 0).cast(y.dtype)
+    rest = (shifted.exp() - is_peak).sum(axis, keepdim=True) + (is_peak.sum(axis, keepdim=True) - 1)
+    return (shifted - log1p(rest)).cast(x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return (x.argmax(axis, True) == along(Tensor.arange(x.shape[axis]), axis, x.ndim)).cast(x.dtype)
 
 
 _OVER_ROWS: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "Softmax": Tensor.softmax,
-    "LogSoftmax": Tensor.log_softmax,
+    "Softmax": lambda x, axis: Tensor.mul(*_exponentials(x, axis)).cast(x.dtype),
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 
 
-@operator(*_OVER_ROWS)
-def over_rows(x: Tensor, *, axis: int | None = None, node: Any) -> Tensor:
+def _over_rows(kind: str, x: Tensor, axis: int | None, opset: int) -> Tensor:
     """Before opset 13, a row was all axes from `axis` on."""
-    axis = from_front((-1 if node.opset >= 13 else 1) if axis is None else axis, x.ndim)
+    axis = from_front((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
     if not x.numel():
         return x
-    if node.opset >= 13 or axis == x.ndim - 1:
-        return _OVER_ROWS[node.kind](x, axis)
-    return _OVER_ROWS[node.kind](flatten(x, axis=axis), 1).reshape(x.shape)
+    if opset >= 13 or axis == x.ndim - 1:
+        return _OVER_ROWS[kind](x, axis)
+    return _OVER_ROWS[kind](flatten(x, axis=axis), 1).reshape(x.shape)
+
+
+@operator(*_OVER_ROWS)
+def over_rows(x: Tensor, *, axis: int | None = None, node: Any) -> Tensor:
+    return _over_rows(node.kind, x, axis, node.opset)
+
+
+@operator("tinycore.SoftmaxMatMul")
+def attend(x: Tensor, values: Tensor, *, axis: int | None = None, node: Any) -> Tensor:
+    """Scales the product, which is smaller than the weights are."""
+    last = axis in (-1, x.ndim - 1) or (axis is None and node.opset >= 13)
+    if not last or min(x.ndim, values.ndim) < 2 or not x.numel() or widened(x) is not x:
+        return _over_rows("Softmax", x, axis, node.opset) @ values
+    weights, factor = _exponentials(x, -1)
+    return weights @ values * factor

@@ -46,9 +46,9 @@ def _sources(mode: str, old: int, new: int, scale: float, crop: Sequence[float])
         case "asymmetric":
             return at / scale
         case "align_corners":
-            return at * (old - 1) / (exact - 1) if new > 1 else at
+            return at * (old - 1) / (new - 1) if new > 1 else at
         case "tf_crop_and_resize":
-            share = at / (exact - 1) if new > 1 else at + 0.5
+            share = at / (new - 1) if new > 1 else at + 0.5
             return (crop[0] + share * (crop[1] - crop[0])) * (old - 1)
     raise OnnxError(f"there is no coordinate_transformation_mode {mode!r}")
 

@@ -144,17 +144,19 @@ def pad(
     margins = [(0, 0)] * x.ndim
     for axis, *pair in zip(range(x.ndim) if axes is None else axes, pads, pads[len(pads) // 2 :]):
         margins[axis] = (pair[0], pair[1])
+    added = [(max(before, 0), max(after, 0)) for before, after in margins]
+    cut = [(min(before, 0), min(after, 0)) for before, after in margins]
     if mode == "constant":
         if not isinstance(value, Tensor):
-            return x.pad(margins, value=np.ravel(value)[0].item() if np.size(value) else 0)
-        inside = Tensor.ones(x.shape, dtype="bool").pad(margins)
-        return inside.where(x.pad(margins), value.reshape(()))
+            return x.pad(added, value=np.ravel(value)[0].item() if np.size(value) else 0).pad(cut)
+        inside = Tensor.ones(x.shape, dtype="bool").pad(added)
+        return inside.where(x.pad(added), value.reshape(())).pad(cut)
     if mode not in ("edge", "reflect", "wrap"):
         raise OnnxError(f"there is no padding mode {mode!r}")
-    x = x.pad([(min(before, 0), min(after, 0)) for before, after in margins])
-    for axis, (before, after) in enumerate(margins):
+    x = x.pad(cut)
+    for axis, (before, after) in enumerate(added):
         if max(before, after) > 0:
-            positions = _pad_positions(shape_of(x)[axis], max(before, 0), max(after, 0), mode)
+            positions = _pad_positions(shape_of(x)[axis], before, after, mode)
             x = x[at_axis(axis, x.ndim, positions)]
     return x
 

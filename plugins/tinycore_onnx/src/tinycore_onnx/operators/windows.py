@@ -59,6 +59,14 @@ class Window(NamedTuple):
         return {"stride": self.strides, "dilation": self.dilations, "padding": padding}
 
 
+@operator("tinycore.ChannelsLast")
+def with_channels_last(x: Tensor) -> Tensor:
+    """The same tensor, in a buffer whose innermost axis is the channels."""
+    if x.ndim < 3:
+        return x
+    return x.permute(0, *range(2, x.ndim), 1).contiguous().permute(0, -1, *range(1, x.ndim - 1))
+
+
 @operator("Conv")
 def convolve(
     x: Tensor,
@@ -201,9 +209,8 @@ def max_unpool(
         *shape_of(x)[:2],
         *((n - 1) * step + taps - sum(pair) for n, step, taps, pair in geometry),
     )
-    blank = Tensor.zeros(math.prod(shape), dtype=x.dtype)
-    y = blank.scatter(0, places.reshape(-1), x.reshape(-1)).reshape(shape)
-    return y.pad_to(tuple(output_shape)) if output_shape else y
+    blank = Tensor.zeros(math.prod(output_shape or shape), dtype=x.dtype)
+    return blank.scatter(0, places.reshape(-1), x.reshape(-1)).reshape(output_shape or shape)
 
 
 @operator("Col2Im")
