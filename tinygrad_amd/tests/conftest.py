@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 from tinygrad_amd.compiler.rocm import rocm_library
@@ -40,3 +42,16 @@ def llvm():
 @pytest.fixture(scope="session")
 def rocm():
     return found_or_stop("hip-runtime-amd", rocm_library, "hiprtc")
+
+
+@pytest.fixture(scope="session")
+def c_header():
+    """Gives the lines that include an installed C header."""
+
+    def include(name, package):
+        if not (Path("/usr/include", name).exists() and shutil.which("gcc")):
+            stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            stop(f"needs Debian's gcc and {package}")
+        return f"#define __HIP_PLATFORM_AMD__\n#include <{name}>\n"
+
+    return include

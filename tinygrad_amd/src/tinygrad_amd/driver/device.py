@@ -58,6 +58,15 @@ class AMDDevice(HCQDevice):
 
             self._tracer = tracer.Tracer(self, node, process.linux)
 
+    @property
+    def description(self) -> str:
+        properties, version = self.node.properties, ".".join(map(str, self.process.version))
+        return (
+            f"{self.node}, {self.node.dies} die(s), PCI id {properties['device_id']:#x}, firmware "
+            f"{properties.get('fw_version', 'unknown')}, /dev/kfd {version}, "
+            f"{'AQL' if self.uses_aql else 'PM4'} queue"
+        )
+
     def allocate_memory(self, nbytes: int, host: bool) -> Allocation:
         return self.process.allocate(self.node, nbytes, HOST if host else DEVICE)
 

@@ -28,8 +28,8 @@ def open_node(linux: Linux, path: str) -> int:
         return linux.open(path)
     except PermissionError:
         raise DeviceError(
-            f"you may not open {path}. Join its group with `sudo usermod -aG render $USER` (`video` "
-            "on some systems), and log in again"
+            f"you may not open {path}. Join its group with `sudo usermod -aG render $USER` "
+            "(`video` on some systems), and log in again"
         ) from None
     except OSError as error:
         raise DeviceError(
@@ -94,8 +94,8 @@ class Process:
             except OSError as error:
                 self.linux.close(file)
                 raise DeviceError(
-                    f"cannot take the GPU's address space: {error.strerror}. If ROCm has it in this "
-                    "process, as with PyTorch, share it with DEV=HIP+AMD"
+                    f"cannot take the GPU's address space: {error.strerror}. If ROCm has it in "
+                    "this process, as with PyTorch, share it with DEV=HIP+AMD"
                 ) from None
             self._render_files[node.gpu_id] = file
             self.call(
@@ -235,14 +235,14 @@ class Process:
             why = "it is not executable" if fault.failure.NoExecute else why
             why = "the memory has an error that cannot be corrected" if fault.ErrorType else why
             raise DeviceError(
-                f"{self._gpu(fault.gpu_id)} faulted at address {fault.va:#x}: {why}. Its queues are "
-                "stopped until this process ends"
+                f"{self._gpu(fault.gpu_id)} faulted at address {fault.va:#x}: {why}. Its queues "
+                "are stopped until this process ends"
             )
         if (reset := kfd.HardwareException.from_buffer(data[1])).gpu_id:
             cause = "a memory error" if reset.reset_cause == kfd.HW_EXCEPTION_ECC else "a hang"
             raise DeviceError(
-                f"the kernel reset {self._gpu(reset.gpu_id)} after {cause}; see dmesg. This process "
-                "cannot use it again"
+                f"the kernel reset {self._gpu(reset.gpu_id)} after {cause}; see dmesg. This "
+                "process cannot use it again"
             )
 
     def _gpu(self, gpu_id: int) -> str:

@@ -106,8 +106,8 @@ def find_nodes(linux: Linux) -> list[Node]:
             nodes.append(Node(gpu_id, properties, memory))
     if not nodes:
         raise DeviceError(
-            "the amdgpu driver lists no GPU for computing. If there is one, the kernel may be older "
-            "than the card (see dmesg), or a container needs --device /dev/kfd --device /dev/dri"
+            "the amdgpu driver lists no GPU for computing. If there is one, the kernel may be "
+            "older than the card (see dmesg), or a container needs --device /dev/kfd and /dev/dri"
         )
     return sorted(nodes, key=lambda node: node.arch not in CHIPS)
 

@@ -56,7 +56,11 @@ class TracePackets:
         name, fields = "SPI_SQG_EVENT_CTL", {}
         if self._generation == 11:  # these share a register, and keep their usual values
             name = "SPI_CONFIG_CNTL"
-            fields = dict(GPR_WRITE_PRIORITY=0x2C688, EXP_PRIORITY_ORDER=3, PS_PKR_PRIORITY_CNTL=3)
+            fields = {
+                "GPR_WRITE_PRIORITY": 0x2C688,
+                "EXP_PRIORITY_ORDER": 3,
+                "PS_PKR_PRIORITY_CNTL": 3,
+            }
         events = self._set(name, ENABLE_SQG_TOP_EVENTS=on, ENABLE_SQG_BOP_EVENTS=on, **fields)
         return events + self._set("COMPUTE_THREAD_TRACE_ENABLE", on)
 

@@ -59,7 +59,8 @@ Card = _chunk_struct(
     "u32 device_id device_revision_id vgprs_per_simd sgprs_per_simd shader_engines "
     "compute_unit_per_shader_engine simd_per_compute_unit wavefronts_per_simd minimum_vgpr_alloc "
     "vgpr_alloc_granularity minimum_sgpr_alloc sgpr_alloc_granularity hardware_contexts gpu_type "
-    "gfxip_level _unused[7]; u64 vram_size; u32 vram_bus_width l2_cache_size l1_cache_size lds_size;"
+    "gfxip_level _unused[7]; u64 vram_size;"
+    "u32 vram_bus_width l2_cache_size l1_cache_size lds_size;"
     "char gpu_name[256]; f32 alu_per_clock texture_per_clock prims_per_clock pixels_per_clock;"
     "u64 gpu_timestamp_frequency max_shader_core_clock max_memory_clock;"
     "u32 memory_ops_per_clock memory_chip_type lds_granularity; u16 cu_mask[64]; char _rest[180]",
