@@ -109,6 +109,12 @@ CHECKS = [
     _conv("conv-aligned", (1, 16, 8, 8), (32, 16, 3, 3), padding=1),
     _conv("conv-float16", (1, 16, 8, 8), (32, 16, 3, 3), HALF, padding=1),
     _conv("conv-depthwise", (1, 6, 10, 13), (6, 1, 3, 3), padding=1, groups=6),
+    example(
+        "conv-deep-with-residual",  # deeper than a panel, so the epilogue must wait for the last
+        lambda x, weight, skip: (x.conv2d(weight, stride=2, padding=1) * 0.1 + skip).relu(),
+        lambda x, weight, skip: np.maximum(references.conv2d(x, weight, 2, 1) * 0.1 + skip, 0),
+        *(floats(1, 128, 13, 13), floats(14, 128, 3, 3), floats(1, 14, 7, 7)),
+    ),
     _attention("attention-odd", 19, 19, 12, SINGLE, True, quick=True),
     _attention("attention-aligned", 64, 64, 32, HALF, True),
     _attention("attention-unmasked", 21, 70, 16, HALF, False),
