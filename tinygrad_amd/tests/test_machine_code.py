@@ -77,12 +77,14 @@ def test_a_register_may_be_used_only_once_its_load_was_waited_for(arch, before, 
     [
         # Scalar loads finish in any order.
         (
-            "s_load_dword s4, s[0:1]; s_load_dword s5, s[0:1]; s_waitcnt lgkmcnt(1); s_not_b32 s6, s4",
+            "s_load_dword s4, s[0:1]; s_load_dword s5, s[0:1];"
+            "s_waitcnt lgkmcnt(1); s_not_b32 s6, s4",
             "s4 is used before",
         ),
         ("ds_read_b32 v2, v1; v_mov_b32 v2, 0", "v2 is used before"),
         (
-            "s_mov_b32 s4, 0; L: v_mov_b32 v3, v2; ds_read_b32 v2, v1; s_add_u32 s4, s4, 1; s_cmp_lt_u32 s4, 2; s_cbranch_scc1 L",
+            "s_mov_b32 s4, 0; L: v_mov_b32 v3, v2; ds_read_b32 v2, v1;"
+            "s_add_u32 s4, s4, 1; s_cmp_lt_u32 s4, 2; s_cbranch_scc1 L",
             "v2 is used before",
         ),
         ("ds_write_b32 v1, v0; s_barrier", "before a write to LDS was waited for"),
@@ -133,7 +135,8 @@ def test_one_access_can_span_several_mappings():
         space.map(4100, bytearray(4))
 
 
-SWAP = "ds_write_b32 v1, v0; s_waitcnt lgkmcnt(0); {}; v_xor_b32 v3, 256, v1; ds_read_b32 v2, v3; s_waitcnt lgkmcnt(0)"
+SWAP = """ds_write_b32 v1, v0; s_waitcnt lgkmcnt(0); {}
+v_xor_b32 v3, 256, v1; ds_read_b32 v2, v3; s_waitcnt lgkmcnt(0)"""
 
 
 def test_waves_share_lds_only_across_a_barrier():

@@ -15,7 +15,6 @@ _RDNA = [
     ("wmma.f32.16x16x16.bf16", dtypes.bfloat16, 16),
     ("wmma.i32.16x16x16.iu8", dtypes.int8, 16),
 ]
-_CDNA_SINGLES = ("mfma.f32.16x16x4f32", dtypes.float32, 4)
 _CDNA_HALVES = [
     ("mfma.f32.16x16x16f16", dtypes.float16, 16),
     ("mfma.f32.16x16x16bf16.1k", dtypes.bfloat16, 16),
@@ -28,10 +27,9 @@ _INSTRUCTIONS: dict[str, list[tuple[str, DType, int]]] = {
         ("wmma.f32.16x16x16.fp8.fp8", dtypes.fp8e4m3, 16),
         ("wmma.f32.16x16x16.bf8.bf8", dtypes.fp8e5m2, 16),
     ],
-    "CDNA2": [*_CDNA_HALVES, _CDNA_SINGLES, ("mfma.i32.16x16x16i8", dtypes.int8, 16)],
+    "CDNA2": [*_CDNA_HALVES, ("mfma.i32.16x16x16i8", dtypes.int8, 16)],
     "CDNA3": [
         *_CDNA_HALVES,
-        _CDNA_SINGLES,
         ("mfma.i32.16x16x32.i8", dtypes.int8, 32),
         ("mfma.f32.16x16x32.fp8.fp8", dtypes.fp8e4m3fnuz, 32),
         ("mfma.f32.16x16x32.bf8.bf8", dtypes.fp8e5m2fnuz, 32),
@@ -39,7 +37,6 @@ _INSTRUCTIONS: dict[str, list[tuple[str, DType, int]]] = {
     "CDNA4": [
         ("mfma.f32.16x16x32.f16", dtypes.float16, 32),
         ("mfma.f32.16x16x32.bf16", dtypes.bfloat16, 32),
-        _CDNA_SINGLES,
         ("mfma.i32.16x16x64.i8", dtypes.int8, 64),
         ("mfma.scale.f32.16x16x128.f8f6f4 fp8", dtypes.fp8e4m3, 128),
         ("mfma.scale.f32.16x16x128.f8f6f4 bf8", dtypes.fp8e5m2, 128),
@@ -74,7 +71,9 @@ def tensor_cores(family: str, wave: int) -> tuple[TensorCore, ...]:
     columns = [(0, column) for column in _doublings(1, _SIDE)]
     result = Layout((*columns, *by_lane), tuple(by_register))
     rows = []
-    for name, factor, depth in _INSTRUCTIONS[family]:
+    # Any narrower factor can be widened to float32, so that row comes last.
+    singles = [("mfma.f32.16x16x4f32", dtypes.float32, 4)] * family.startswith("CDNA")
+    for name, factor, depth in _INSTRUCTIONS[family] + singles:
         total = dtypes.float32 if factor.kind == "f" else dtypes.int32
         left = _left_layout(family, wave, depth)
         rows.append(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Collection
 from pathlib import Path
 
 from tinycore.backend import (
@@ -77,6 +78,10 @@ class LLVMCompiler(AMDCompiler):
         super().__init__(chip, wave, compute_units, f"LLVM {llvm_version()}")
         # Private arrays stay in scratch: in registers, each index that varies would be a loop.
         self._features = f"+wavefrontsize{wave}", "-promote-alloca"
+
+    def requirements(self) -> Collection[str]:
+        """ROCm's runtime loads only linked code objects."""
+        return (*super().requirements(), "a loader of relocatable objects")
 
     def render(self, kernel: LinearKernel) -> str:
         return AMDGPURenderer(kernel, self.chip).render()

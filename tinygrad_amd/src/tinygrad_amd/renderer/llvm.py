@@ -181,9 +181,11 @@ class AMDGPURenderer(LLVMGPURenderer):
             masked = self.value(node.src[-1]) != "true" and _is_near(*node.src[:2])
             return self._masked_access(node) if masked else None
         if node.op is Ops.CAST and node.dtype is dtypes.float16:
-            # LLVM 22 would make a product and this cast one multiply-add of +0, which loses -0.
-            fenced = self.emit(f"call float @llvm.arithmetic.fence({self._typed(node.src[0])})")
-            return self.emit(f"fptrunc float {fenced} to half")
+            # LLVM 22 would make a product and a plain cast one multiply-add of +0, and lose a -0.
+            rounding = 'metadata !"round.tonearest"'
+            return self.emit(
+                f"call half @llvm.fptrunc.round({self._typed(node.src[0])}, {rounding})"
+            )
         name = intrinsics.FLOAT32_FUNCTIONS.get(node.op) or _EXTREMES.get(node.op)
         if name is None or node.dtype.kind != "f":
             return None
