@@ -202,7 +202,9 @@ def event_claims():
 def sdma_claims(cdna):
     claims = {
         "SDMA_OP_COPY | SDMA_SUBOP_COPY_LINEAR << 8": sdma.COPY_LINEAR.header,
-        "SDMA_OP_TIMESTAMP | SDMA_SUBOP_TIMESTAMP_GET_GLOBAL << 8": sdma.TIMESTAMP_GET_GLOBAL.header,
+        "SDMA_OP_TIMESTAMP | SDMA_SUBOP_TIMESTAMP_GET_GLOBAL << 8": (
+            sdma.TIMESTAMP_GET_GLOBAL.header
+        ),
         "SDMA_OP_NOP": 0,
     }
     claims |= {f"SDMA_OP_{x.name}": x.header for x in (sdma.FENCE, sdma.TRAP, sdma.POLL_REGMEM)}

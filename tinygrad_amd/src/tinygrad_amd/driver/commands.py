@@ -51,8 +51,10 @@ def wait_for(address: int, value: int) -> bytes:
     )
 
 
-def store(address: int, value: int) -> bytes:
-    return pm4.WRITE_DATA(DST_SEL=Choice.MEMORY, WR_CONFIRM=1, DST_MEM_ADDR=address, DATA=value)
+def store(address: int, value: int, confirm: bool = True) -> bytes:
+    return pm4.WRITE_DATA(
+        DST_SEL=Choice.MEMORY, WR_CONFIRM=confirm, DST_MEM_ADDR=address, DATA=value
+    )
 
 
 def jump(address: int, nbytes: int) -> bytes:

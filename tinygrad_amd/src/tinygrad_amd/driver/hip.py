@@ -172,13 +172,13 @@ class HIPDevice(Device):
         values = [struct.pack("<Q", sum(region)) for region in buffers]
         with np.errstate(over="ignore"):
             values += [kind.type(x).tobytes() for kind, x in zip(loaded.types, scalars)]
-        block = ctypes.create_string_buffer(loaded.layout.nbytes)
+        block = bytearray(loaded.layout.nbytes)
         for offset, value in zip(loaded.layout.offsets, values):
             block[offset : offset + len(value)] = value
         size = c_size_t(len(block))
         extra = (c_void_p * 5)(
             LAUNCH_PARAM_BUFFER_POINTER,
-            ctypes.addressof(block),
+            _host(memoryview(block)),
             LAUNCH_PARAM_BUFFER_SIZE,
             ctypes.addressof(size),
             LAUNCH_PARAM_END,

@@ -102,7 +102,7 @@ class PM4Queue(ComputeQueue):
         )
 
     def mark(self, signal: Signal, value: int) -> None:
-        self._pm4(commands.store(signal.address, value))
+        self._pm4(commands.store(signal.address, value, confirm=False))
 
     def bind(self) -> bool:
         """Move the packets into indirect buffers, and keep the jumps to them."""

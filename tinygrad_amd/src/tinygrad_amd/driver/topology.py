@@ -64,9 +64,11 @@ class Node:
         one die's share, and the whole. The kernel insists on what its `kfd_queue.c` computes.
         """
         units, cdna = self.compute_units // self.dies, self.chip.generation == 9
-        waves = min(units * 40, self.shader_engines * 512) if cdna else units * 32
+        waves = min(units * 40, self.shader_engines // self.dies * 512) if cdna else units * 32
         stack = round_up(48 + waves * (8 if cdna else 12), PAGE_BYTES)
-        registers = (0x80000 if cdna else 0x60000) + 0x4000 + 0x1000
+        # Kernels that do not publish these sizes count fewer registers than gfx1151 has.
+        vector = 0x80000 if cdna else 0x40000 if self.arch == "gfx1151" else 0x60000
+        registers = vector + 0x4000 + 0x1000
         share = stack + round_up(units * (registers + self.chip.lds_bytes), PAGE_BYTES)
         # Newer kernels publish the first two.
         stack = self.properties.get("ctl_stack_size") or stack

@@ -22,7 +22,7 @@ def c_struct(name: str, fields: str, **others: Any) -> Any:
         kind, *names = group.split()
         for member in names:
             member, _, length = member.rstrip("]").partition("[")
-            element = others.get(kind) or _TYPES[kind]
+            element: Any = others.get(kind) or _TYPES[kind]
             members.append((member, element * int(length) if length else element))
     # With no __dict__, a misspelt member is an error.
     return type(name, (ctypes.Structure,), {"_fields_": members, "__slots__": ()})
