@@ -113,11 +113,15 @@ def _runs_for(
 ) -> dict[UOp, int]:
     """How a work item takes up to `most` outputs."""
     runs, folds = dict.fromkeys(outputs, 1), bool(outer_folds(body))
+    # Lanes share their inner loops, so they must agree on the length of each.
+    sizes = (node.src[0] for node in own_nodes(body) if node.op is Ops.RANGE)
+    bounding = frozenset().union(*map(ranges_of, sizes))
     # A second contiguous range is a transpose, which each work item does to a small square.
     for loop in [] if along_memory else outputs[: -2 if folds or target.vector_bytes else -3 : -1]:
-        runs[loop] = min(run_length(body, loop, target), power_of_two_below(most))
-        most //= runs[loop]
-    for loop in outputs if folds else ():
+        if loop not in bounding:
+            runs[loop] = min(run_length(body, loop, target), power_of_two_below(most))
+            most //= runs[loop]
+    for loop in [x for x in outputs if folds and x not in bounding]:
         if runs[loop] == 1 and extent([loop]) <= most and _shares_its_largest_load(body, loop):
             runs[loop] = extent([loop])
             most //= runs[loop]
