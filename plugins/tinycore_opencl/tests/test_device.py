@@ -87,6 +87,15 @@ def test_a_target_keeps_to_what_its_device_has(install):
     assert 2 < weak.max_buffers < 256 // 16
 
 
+def test_exported_code_for_a_gpu_loads_wherever_its_types_exist(install):
+    devices = fake_device("a", GPU), fake_device("b", GPU, extensions=""), fake_device("c", CPU)
+    backend = install(devices)
+    offered = [backend.compiler(DeviceSpec("CL", index)).capabilities() for index in range(3)]
+    for arch, loads in {"gpu": [True, False, True], "cpu": [False, False, True]}.items():
+        needed = backend.compiler(DeviceSpec.parse(f"NULL+CL::{arch}")).requirements()
+        assert [needed <= x for x in offered] == loads
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

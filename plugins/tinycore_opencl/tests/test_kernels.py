@@ -59,6 +59,12 @@ def test_a_transpose_need_not_be_whole_squares(device):
         assert_array_equal((Tensor(x).transpose(1, 2) * 2).numpy(), x.mT * 2)
 
 
+def test_parts_of_a_sum_that_differ_in_length_do_not_become_lanes():
+    x = whole_numbers(2, 6, 4)
+    with Context(DEV="PYTHON+CL::cpu"):
+        assert Tensor(x)[:, : Variable("n", 1, 6).bind(5)].sum().item() == x[:, :5].sum()
+
+
 @pytest.mark.parametrize("device", ["CL", pytest.param("CL::gpu", marks=pytest.mark.slow)])
 def test_gpt2_generates_the_tokens_of_the_cpu(device, capsys):
     def tokens(device):

@@ -20,6 +20,7 @@ from tinycore.backend import (
     Device,
     DeviceError,
     DeviceSpec,
+    DType,
     LinearKernel,
     Program,
     Region,
@@ -31,7 +32,7 @@ from tinycore.backend import (
 
 # The IR says where a multiply and an add may fuse, and lets one buffer be read as several types.
 FLAGS = ["-std=c11", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
-C_TYPES = {
+C_TYPES: dict[DType, Any] = {
     dtypes.int32: ctypes.c_int32,
     dtypes.int64: ctypes.c_int64,
     dtypes.float32: ctypes.c_float,

@@ -32,7 +32,7 @@ _GPU = Target(
     shared_bytes=32 << 10,
     access_bytes=16,
     max_buffers=48,
-    row_bytes=1 << 18,
+    row_bytes=32 << 10,
 )
 # A core runs the work items of a workgroup one after another, and saves all their registers at each
 # barrier. So a workgroup is one work item, which has the vector unit to itself.
@@ -44,6 +44,7 @@ _CPU = dataclasses.replace(
     parallelism=8,
     max_workgroup=1,
     shared_bytes=256 << 10,
+    row_bytes=256 << 10,
     tiles=register_tiles(32),
 )
 PORTABLE = {"gpu": _GPU, "cpu": _CPU}
@@ -84,6 +85,13 @@ class OpenCLCompiler(GPUCompiler):
     def __init__(self, target: Target) -> None:
         self.target = target
         self.fingerprint = source_fingerprint(Path(__file__).parent)
+
+    def requirements(self) -> set[str]:
+        return {self.target.arch, *["cl_khr_fp64"] * (dtypes.float64 in self.target.dtypes)}
+
+    def capabilities(self) -> set[str]:
+        """A CPU runs a GPU's code, but a GPU has too little private memory for a CPU's."""
+        return self.requirements() | {"gpu"}
 
     def schedule(self, nest: LoopNest) -> None:
         if not schedule_for_cores(nest, self.target):

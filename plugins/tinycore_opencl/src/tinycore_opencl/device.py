@@ -100,9 +100,13 @@ class OpenCLDevice(Device):
     def copy(self, destination: Region, source: Region, nbytes: int) -> None:
         if nbytes and destination != source:
             with self._doing("copy"):
-                offsets = {"dst_offset": destination.offset, "src_offset": source.offset}
                 cl.enqueue_copy(
-                    self._queue, destination.handle, source.handle, byte_count=nbytes, **offsets
+                    self._queue,
+                    destination.handle,
+                    source.handle,
+                    byte_count=nbytes,
+                    dst_offset=destination.offset,
+                    src_offset=source.offset,
                 )
 
     def load(self, program: Program) -> Loaded:
@@ -126,10 +130,12 @@ class OpenCLDevice(Device):
     def _enqueue(
         self, loaded: Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
     ) -> cl.Event:
-        kernel, *sizes = loaded
+        kernel, whole, local = loaded
         arguments = [part for region in buffers for part in region]
         with self._lock:  # a kernel object holds its arguments
-            event = kernel(self._queue, *sizes, *arguments, *scalars, allow_empty_ndrange=True)
+            event = kernel(
+                self._queue, whole, local, *arguments, *scalars, allow_empty_ndrange=True
+            )
             self._queued += 1
             if self._queued % (_MOST_QUEUED // 2) == 0:
                 if self._milestone is not None:
