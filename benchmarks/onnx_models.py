@@ -42,7 +42,7 @@ def speed_ratio(name: str, model: Model) -> float:
     seconds = race(
         {"ours": ours, "theirs": lambda: session.run(None, inputs)}, rounds=7, least_seconds=0.2
     )
-    note = f"{1e3 * seconds['ours']:.1f} ms against {1e3 * seconds['theirs']:.1f}, error {errors[-1]:.0e}"
+    note = f"{1e3 * seconds['ours']:.1f} ms against {1e3 * seconds['theirs']:.1f}"
     report(name, 1 / seconds["ours"], "onnxruntime", 1 / seconds["theirs"], "calls/s", note)
     return seconds["theirs"] / seconds["ours"]
 

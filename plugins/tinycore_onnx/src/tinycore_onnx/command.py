@@ -72,7 +72,7 @@ def _usual_tolerance(runner: OnnxRunner) -> float:
         "Quantize" in x.kind or "Byte" in x.kind or "QLinear" in x.kind for x in runner._graph.nodes
     ):
         return 0.1
-    types = {x.dtype for x in (*runner.weights.values(), *runner.outputs.values())}
+    types = {x.dtype for x in runner.outputs.values()} | {x.dtype for x in runner.weights.values()}
     return 0.01 if types & {dtypes.float16, dtypes.bfloat16} else 0.001
 
 
@@ -114,10 +114,8 @@ def onnx_command(arguments: argparse.Namespace) -> int:
     inputs = example_inputs(runner.inputs, arguments)
     fixed = {name: x for name, x in inputs.items() if name in runner.host_inputs}
     tensors = {name: as_argument(x) for name, x in inputs.items() if name not in fixed}
-    _say(
-        "with",
-        f"{', '.join(f'{name} {list(x.shape)}' for name, x in inputs.items()) or 'no inputs'} on {Device.DEFAULT}",
-    )
+    shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in inputs.items())
+    _say("with", f"{shapes or 'no inputs'} on {Device.DEFAULT}")
     for name, x in fixed.items():
         _say(
             "fixed",

@@ -3,60 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-_PLAIN = ("Add", "Mul", "Sigmoid", "LeakyRelu", "GlobalAveragePool", "AveragePool")
+from tinycore_onnx.graph import Node
 
-
-class Step(NamedTuple):
-    kind: str
-    inputs: Sequence[str]
-    output: str
-    attributes: dict[str, Any]
+_OPERAND_COUNTS = {"Add": 2, "Mul": 2, "Sigmoid": 1, "LeakyRelu": 1}
+_OPERAND_COUNTS |= {"GlobalAveragePool": 1, "AveragePool": 1}
 
 
-def as_standard(
-    kind: str, inputs: Sequence[str], output: str, attributes: dict[str, Any]
-) -> list[Step]:
+def as_standard(node: Node) -> list[Node]:
     """The nodes that mean the same, or none. An operand is its codes, scale and zero point."""
-    name, names = kind.removeprefix("com.microsoft."), [*inputs, *[""] * 9]
-    plain, steps = name.removeprefix("QLinear"), []
-    attributes = dict(attributes)
-    if name == kind or attributes.pop("channels_last", 0):
+    kind, names = node.kind.removeprefix("com.microsoft.QLinear"), [*node.inputs, *[""] * 9]
+    attributes, nodes = dict(node.attributes), list[Node]()
+    if attributes.pop("channels_last", 0):
         return []
 
-    def dequantized(parts: Sequence[str], axis: int = 1) -> str:
-        steps.append(Step("DequantizeLinear", parts, f"{output} part {len(steps)}", {"axis": axis}))
-        return steps[-1].output
+    def add(kind: str, inputs: Sequence[str], **attributes: Any) -> str:
+        output = f"{node.outputs[0]} part {len(nodes)}"
+        nodes.append(Node(kind, list(inputs), [output], attributes, name=node.name))
+        return output
 
-    if name == "QGemm":
-        plain, result = "Gemm", names[7:9]
-        operands = [
-            dequantized(names[:3]),
-            dequantized(names[3:6], 1 - attributes.get("transB", 0)),
-        ]
+    def dequantized(at: int, axis: int = 1) -> str:
+        return add("DequantizeLinear", names[at : at + 3], axis=axis)
+
+    if kind == "com.microsoft.QGemm":
+        kind, result = "Gemm", names[7:9]
+        operands = [dequantized(0), dequantized(3, 1 - attributes.get("transB", 0))]
         if names[6]:
-            steps.append(Step("Mul", [names[1], names[4]], f"{output} unit", {}))
-            operands.append(dequantized([names[6], steps[-1].output], -1))
+            unit = add("Mul", [names[1], names[4]])
+            operands.append(add("DequantizeLinear", [names[6], unit], axis=-1))
             attributes["beta"] = attributes.get("alpha", 1.0)
-    elif name == "QLinearConcat":
-        result, operands = (
-            names[:2],
-            [dequantized(names[at : at + 3]) for at in range(2, len(inputs), 3)],
-        )
-    elif plain != name and plain in _PLAIN:
-        end = 6 if plain in ("Add", "Mul") else 3
-        result, operands = (
-            names[end : end + 2],
-            [dequantized(names[at : at + 3]) for at in range(0, end, 3)],
-        )
+    elif node.kind == "com.microsoft.QLinearConcat":
+        result, operands = names[:2], list(map(dequantized, range(2, len(node.inputs), 3)))
+    elif kind != node.kind and kind in _OPERAND_COUNTS:
+        end = 3 * _OPERAND_COUNTS[kind]
+        result, operands = names[end : end + 2], list(map(dequantized, range(0, end, 3)))
     else:
         return []
-    if not result[0]:
-        return [*steps, Step(plain, operands, output, attributes)]
-    exact = f"{output} before rounding"
-    return [
-        *steps,
-        Step(plain, operands, exact, attributes),
-        Step("QuantizeLinear", [exact, *result], output, {}),
-    ]
+    exact = add(kind, operands, **attributes)
+    if result[0]:
+        add("QuantizeLinear", [exact, *result])
+    nodes[-1].outputs = node.outputs
+    return nodes

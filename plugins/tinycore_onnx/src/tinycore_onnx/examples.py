@@ -42,6 +42,7 @@ def _from_file(path: str) -> Array:
 def _made_up(name: str, spec: Spec, shape: Sequence[int], random: np.random.Generator) -> Array:
     """Wide integers are 0 or 1, which fit any table of ids, and masks hide nothing."""
     dtype = spec.dtype or dtypes.float32
+    values: Array
     if "mask" in name.lower() or (not dtypes.is_float(dtype) and np.prod(shape) == 1):
         values = np.ones(shape)
     elif dtypes.is_float(dtype):

@@ -29,6 +29,20 @@ class _Operand(NamedTuple):
     """Of scales that are not scalars; None if that is the axis of outputs by definition."""
 
 
+def _narrowed(codes: Array, zero: Array, convolves: bool) -> tuple[Array, Array | None, Array]:
+    """Weights in the type that multiplies fastest, any zero points that are left, and the sums."""
+    centred = codes.astype(np.int16) - zero
+    sums = centred.sum(tuple(range(codes.ndim - 1)), np.int32)
+    if convolves and codes.shape[-2] == 1 and codes[..., 0].size <= _EXACT_FLOAT_TERMS:
+        return centred.astype(np.float32), None, sums  # depthwise: no channels to add in a word
+    if centred.min(initial=0) >= -128 and centred.max(initial=0) < 128:
+        return centred.astype(np.int8), None, sums
+    if convolves:
+        return centred, None, sums
+    shift = np.int32(128 * (codes.dtype == np.uint8))
+    return (codes - shift).astype(np.int8), zero - shift, sums
+
+
 class _Rewriter:
     def __init__(self, graph: Graph, replaceable: Collection[str]) -> None:
         self.graph = graph
@@ -76,94 +90,79 @@ class _Rewriter:
                     for side, zero in zeros:
                         side.inputs[2] = self.constant(zero.view(np.uint8) ^ np.uint8(128))
 
+    def weights(self, node: Node, weight: _Operand) -> tuple[Array, Array] | None:
+        """Constant codes with the outputs last, and their zero points."""
+        codes, convolves = self.known.get(weight.codes), "Conv" in node.kind
+        names = list(filter(None, (weight.scale, weight.zero)))
+        if codes is None or codes.dtype not in _BYTES or not self.known.keys() >= set(names):
+            return None
+        if codes.ndim < 3 if convolves else codes.ndim != 2:
+            return None
+        axis = 0 if convolves or node.attributes.get("transB") else 1
+        along_outputs = weight.axis is None or weight.axis % codes.ndim == axis
+        sizes = {1, codes.shape[axis]} if along_outputs else {1}
+        if any(self.known[name].size not in sizes for name in names):
+            return None
+        zero = self.known[weight.zero].ravel() if weight.zero else np.zeros(1, codes.dtype)
+        return codes.transpose(*range(2, codes.ndim), 1 - axis, axis), zero
+
     def product(
         self, node: Node, x: _Operand, weight: _Operand, bias: Array | None, y: _Operand | None
     ) -> Node | None:
-        """Without scales the result is int32. With them it is float32, or is quantised as `y`."""
-        codes, convolves = self.known.get(weight.codes), "Conv" in node.kind
-        parameters = [x.scale, weight.scale, weight.zero, *(y[1:3] if y else ())]
-        if (
-            codes is None
-            or codes.dtype not in _BYTES
-            or not all(not p or p in self.known for p in parameters)
-        ):
+        """Without scales the result is int32. With them it is float32, or is quantised as `y`.
+
+        A `bias` of integers is in the units of the products, and one of floats in real ones.
+        """
+        is_dynamic = self.producers.get(x.zero, node).kind == "DynamicQuantizeLinear"
+        scales = [self.known.get(z.scale) for z in (x, y) if z and z.scale]
+        if any(scale is None or scale.size != 1 for scale in scales):
             return None
-        outputs_axis = 0 if convolves or node.attributes.get("transB") else 1
-        if codes.ndim < 3 if convolves else codes.ndim != 2:
+        found = self.weights(node, weight)
+        if found is None or (x.zero and not self.is_byte(x.zero) and not is_dynamic):
             return None
-        codes = codes.transpose(*range(2, codes.ndim), 1 - outputs_axis, outputs_axis)
-        sizes = {self.known[name].size for name in (weight.scale, weight.zero) if name} - {1}
-        if sizes and (
-            sizes != {codes.shape[-1]}
-            or (weight.axis is not None and weight.axis % codes.ndim != outputs_axis)
-        ):
-            return None
-        zero = self.known[weight.zero].astype(np.int16).ravel() if weight.zero else np.int16(0)
-        centred = codes.astype(np.int16) - zero
-        sums = centred.reshape(-1, codes.shape[-1]).sum(0, np.int32)
-        if x.zero in self.known or not x.zero:
-            if x.zero and not self.is_byte(x.zero):
-                return None
-        elif self.producers.get(x.zero, node).kind != "DynamicQuantizeLinear":
-            return None
-        scale = None
+        convolves, scale, offset = "Conv" in node.kind, None, None
+        codes, weight_zero, sums = _narrowed(*found, convolves)
         if x.scale:
-            scale = (self.known[x.scale] * self.known[weight.scale]).astype(np.float32).ravel()
-            scale = scale / self.known[y.scale].astype(np.float32).ravel() if y else scale
-        weight_zero = None
-        if convolves and codes.shape[-2] == 1 and codes[..., 0].size <= _EXACT_FLOAT_TERMS:
-            codes = centred.astype(np.float32)  # a depthwise one has no dot products to speed up
-        elif centred.min(initial=0) >= -128 and centred.max(initial=0) < 128:
-            codes = centred.astype(np.int8)
-        elif convolves:
-            codes = centred
-        else:
-            shift = 128 * (codes.dtype == np.uint8)
-            codes, weight_zero = (
-                (centred + zero - shift).astype(np.int8),
-                (zero - shift).astype(np.int32),
-            )
-        if codes.dtype == np.float32 and scale is not None:
-            sums, bias = sums.astype(np.float32), None if bias is None else bias.astype(np.float32)
-        inputs = [
-            x.codes,
-            x.zero,
-            *map(self.constant, (codes, sums, bias, scale)),
-            y.zero if y else "",
-        ]
+            step = self.known[y.scale].astype(np.float32).ravel() if y else np.float32(1)
+            scale = (self.known[x.scale] * self.known[weight.scale]).astype(
+                np.float32
+            ).ravel() / step
+            if bias is not None and bias.dtype.kind == "f":
+                offset, bias = np.divide(bias, step), None
+            if codes.dtype == np.float32:
+                sums, bias = (None if z is None else z.astype(np.float32) for z in (sums, bias))  # type: ignore[assignment]
+        constants = map(self.constant, (codes, sums, bias, scale, offset))
+        inputs = [x.codes, x.zero, *constants, y.zero if y else ""]
         outputs = [y.codes] if y else node.outputs
         if convolves:
             return Node("tinycore.ByteConv", inputs, outputs, node.attributes, name=node.name)
-        return Node(
-            "tinycore.ByteMatMul", [*inputs, self.constant(weight_zero)], outputs, name=node.name
-        )
+        inputs.append(self.constant(weight_zero))
+        return Node("tinycore.ByteMatMul", inputs, outputs, name=node.name)
+
+    def bias(self, name: str, unit: Array) -> Array | None:
+        """A constant vector: of integers if its scale is `unit`, and otherwise of floats."""
+        given = self.dequantized(name)
+        bias = self.known.get(name if given is None else given.codes)
+        if bias is None or bias.ndim != 1 or given is None:
+            return bias if bias is not None and bias.ndim == 1 else None
+        bias = bias.astype(np.int32) - self.known.get(given.zero, np.int32(0)).astype(np.int32)
+        scale = self.known[given.scale]
+        same = scale.size == unit.size and np.allclose(scale, unit, 1e-6, 0)
+        return bias if same else bias.astype(np.float32) * scale
 
     def from_qdq(self, node: Node) -> Node | None:
         """DequantizeLinear of each operand, the float operator, and perhaps a QuantizeLinear."""
         usual = {"alpha": 1, "beta": 1, "transA": 0}
         if any(node.attributes.get(name, value) != value for name, value in usual.items()):
             return None
-        x, weight, offset = map(self.dequantized, [*node.inputs, "", ""][:3])
+        x, weight, _ = map(self.dequantized, [*node.inputs, "", ""][:3])
         if x is None or weight is None or not self.is_byte(x.zero) or self.known[x.scale].size != 1:
             return None
-        bias = None
+        bias, y, result = None, None, node.outputs[0]
         if any(node.inputs[2:]):
-            if (
-                offset is None
-                or offset.codes not in self.known
-                or np.any(self.known.get(offset.zero, 0))
-            ):
+            bias = self.bias(node.inputs[2], self.known[x.scale] * self.known[weight.scale])
+            if bias is None:
                 return None
-            bias, unit = self.known[offset.codes], self.known[x.scale] * self.known[weight.scale]
-            own = self.known[offset.scale]
-            if (
-                bias.dtype != np.int32
-                or bias.ndim != 1
-                or own.size != unit.size
-                or not np.allclose(own, unit, 1e-5, 0)
-            ):
-                return None
-        y, (result,) = None, node.outputs
         if len(readers := self.readers[result]) == 1 and result not in self.graph.outputs:
             after = self.operand(readers[0], "QuantizeLinear")
             if after and self.is_byte(after.zero) and self.known[after.scale].size == 1:
@@ -175,16 +174,19 @@ class _Rewriter:
         if node.kind in ("Conv", "MatMul", "Gemm"):
             return self.from_qdq(node)
         if node.kind in ("ConvInteger", "MatMulInteger"):
-            return self.product(
-                node, _Operand(names[0], "", names[2]), _Operand(names[1], "", names[3]), None, None
-            )
+            x, weight = _Operand(names[0], "", names[2]), _Operand(names[1], "", names[3])
+            return self.product(node, x, weight, None, None)
         if node.kind in ("QLinearConv", "QLinearMatMul") and self.is_byte(names[7]):
             if not names[8] or names[8] in self.known:
-                x, weight, y = (
-                    _Operand(a, b, c)
-                    for a, b, c in (names[:3], names[3:6], [node.outputs[0], *names[6:8]])
-                )
+                parts = names[:3], names[3:6], [node.outputs[0], *names[6:8]]
+                x, weight, y = (_Operand(codes, scale, zero) for codes, scale, zero in parts)
                 return self.product(node, x, weight, self.known.get(names[8]), y)
+        if node.kind == "Mul" and all(name in self.known for name in node.inputs):
+            # The scale of a bias, which the product that follows will ask for.
+            if max(self.known[name].ndim for name in node.inputs) <= 1:
+                self.known[node.outputs[0]] = np.asarray(
+                    self.known[names[0]] * self.known[names[1]]
+                )
         return None
 
 

@@ -55,8 +55,8 @@ def _described(node: Node, inputs: Sequence[Value]) -> str:
 
 
 def _run_node(node: Node, inputs: list[Value], scope: Mapping[str, Value]) -> Sequence[Value]:
-    if node.function is not None:
-        return run_graph(node.function.body([_type_of(x) for x in inputs]), inputs, {})
+    if node.expand is not None:
+        return run_graph(node.expand([_type_of(x) for x in inputs]), inputs, {})
     attributes = {
         name: _Closure(x, scope) if isinstance(x, Graph) else x
         for name, x in node.attributes.items()

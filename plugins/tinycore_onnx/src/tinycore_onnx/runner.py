@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from tinycore import Context, Device, Tensor
+from tinycore_onnx.builder import GraphBuilder
 from tinycore_onnx.errors import OnnxError
 from tinycore_onnx.files import TensorReader, parse_model
-from tinycore_onnx.graph import Graph, GraphBuilder
+from tinycore_onnx.graph import Graph
 from tinycore_onnx.interpreter import needed_on_host, run_graph
 from tinycore_onnx.rewrites import rewrite
 from tinycore_onnx.signature import Spec, spec_of
@@ -72,12 +72,7 @@ class OnnxRunner:
 
     def __init__(self, model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> None:
         proto, path = _load(model)
-        if proto.functions:
-            try:
-                proto = onnx.inliner.inline_local_functions(proto)
-            except (onnx.checker.ValidationError, RuntimeError) as error:
-                raise OnnxError(f"the model's functions cannot be expanded: {error}") from None
-        builder = GraphBuilder(proto.opset_import, TensorReader(path))
+        builder = GraphBuilder(proto.opset_import, TensorReader(path), proto.functions)
         graph = builder.graph(proto.graph)
         builder.check()
         self._specs = {x.name: spec_of(x) for x in proto.graph.input}

@@ -47,7 +47,7 @@ def loop(count: int | None, condition: Data, *carried: Value, body: Any) -> tupl
     state, passes = list(carried), []
     going = np.array(True) if condition is None else condition
     for number in itertools.count() if count is None else range(count):
-        if condition is not None and not to_array(going).item():
+        if (condition is not None or count is None) and not to_array(going).item():
             break
         going, *results = _realized(body(np.array(number, np.int64), going, *state))
         state = results[: len(state)]

@@ -51,7 +51,10 @@ def scatter_elements(
     indices = _from_front(indices, shape_of(x)[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
-    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction]).cast(x.dtype)
+    if reduction == "mean" and not x.is_floating_point():
+        counts = x.ones_like().scatter(axis, indices, updates.ones_like(), "add")
+        return x.scatter(axis, indices, updates, "add") // counts
+    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 
 @operator("ScatterND")

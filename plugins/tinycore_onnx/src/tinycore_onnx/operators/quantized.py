@@ -186,15 +186,21 @@ def _unsigned(x: Tensor, zero: Data) -> tuple[Tensor, Any]:
 
 
 def _finished(
-    total: Tensor, x_zero: Any, sums: Tensor, bias: Tensor | None, scale: Tensor | None, zero: Data
+    total: Tensor,
+    x_zero: Any,
+    sums: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    zero: Data,
 ) -> Tensor:
-    """The integer total, that times `scale`, or that quantised around `zero`."""
+    """The integer total, that times `scale` plus `offset`, or that quantised around `zero`."""
     if isinstance(x_zero, Tensor) or x_zero:
         total = total - sums * x_zero
     total = total if bias is None else total + bias
     if scale is None:
         return total.int()
-    total = total.float() * scale
+    total = total.float() * scale if offset is None else total.float() * scale + offset
     return total if zero is None else _codes(total, int(zero.item()), dtype_for(code_of(zero)))
 
 
@@ -206,6 +212,7 @@ def byte_matmul(
     sums: Tensor,
     bias: Tensor | None = None,
     scale: Tensor | None = None,
+    offset: Tensor | None = None,
     zero: Data = None,
     weight_zero: Tensor | None = None,
 ) -> Tensor:
@@ -215,7 +222,7 @@ def byte_matmul(
     total = x.int() @ weight.int()
     if weight_zero is not None:
         total = total - x.int().sum(-1, keepdim=True).contiguous() * weight_zero
-    return _finished(total, x_zero, sums, bias, scale, zero)
+    return _finished(total, x_zero, sums, bias, scale, offset, zero)
 
 
 @operator("tinycore.ByteConv")
@@ -226,6 +233,7 @@ def byte_convolution(
     sums: Tensor,
     bias: Tensor | None = None,
     scale: Tensor | None = None,
+    offset: Tensor | None = None,
     zero: Data = None,
     *,
     group: int = 1,
@@ -245,5 +253,5 @@ def byte_convolution(
     x = with_channels_last(x.cast(dtypes.uint8))
     working = dtypes.float32 if weight.is_floating_point() else dtypes.int32
     total = x.cast(working).conv2d(weight.cast(working), groups=group, **window.keywords)
-    sums, bias, scale = (None if y is None else along(y, 1, x.ndim) for y in (sums, bias, scale))  # type: ignore[assignment]
-    return _finished(total, x_zero, sums, bias, scale, zero)
+    bias, scale, offset = (y if y is None else along(y, 1, x.ndim) for y in (bias, scale, offset))
+    return _finished(total, x_zero, along(sums, 1, x.ndim), bias, scale, offset, zero)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tinycore_onnx.operators.registry import operator
 from tinycore_onnx.operators.windows import Window
 from tinycore_onnx.values import Array, Data, Ints, along, at_axis, shape_of, widened
 
-_NEAREST = {
+_NEAREST: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -114,7 +114,7 @@ def resize(
         raise OnnxError("it needs scales or sizes, one for each axis")
     else:
         sizes = [int(size) for size in olds.astype(np.float32) * scales.astype(np.float32)]
-    crops = roi.reshape(2, -1).T if roi is not None and roi.size else [(0, 1)] * len(axes)
+    crops: Any = roi.reshape(2, -1).T if roi is not None and roi.size else [(0, 1)] * len(axes)
     y, inside = x if mode == "nearest" else widened(x), np.ones((), bool)
     for axis, old, new, scale, crop in zip(axes, olds.tolist(), sizes, scales.tolist(), crops):
         sources = _sources(coordinate_transformation_mode, old, new, scale, crop)
