@@ -228,3 +228,9 @@ def test_a_convolution_with_channels_last():
     result = Tensor(x).permute(0, 3, 1, 2).conv2d(Tensor(w), stride=2, padding=1)
     expected = np.einsum("nyxcij,ocij->nyxo", windows[:, ::2, ::2], w)
     assert_array_equal(result.permute(0, 2, 3, 1).contiguous().numpy(), expected)
+
+
+@pytest.mark.parametrize("width", [16, 32, 64])
+def test_a_slice_as_wide_as_a_tile_is_not_read_past_its_end(width):
+    a, b = whole(24, 12), whole(12, width)
+    assert_array_equal((Tensor(a) @ Tensor(b)[:, 3:]).numpy(), a @ b[:, 3:])

@@ -148,7 +148,7 @@ OLDER = [
     (7, "y = BatchNormalization<spatial=1>(x, three, three, three, three)"),
     (
         17,
-        "s = SplitToSequence<axis=1>(x) \n t = SequenceErase(s) \n y = ConcatFromSequence<axis=0>(t)",
+        "s = SplitToSequence(x) \n t = SequenceErase(s) \n y = ConcatFromSequence<axis=1>(t)",
     ),
 ]
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tinycore.backend import (
+    TRANSCENDENTAL,
     Blocking,
     Contraction,
     LoopNest,
@@ -23,6 +24,7 @@ from tinycore.backend import (
     size_of,
     stage,
     stride_of,
+    toposort,
 )
 from tinygrad_cpu.compiler.costs import trips
 from tinygrad_cpu.compiler.loops import schedule_loops
@@ -30,6 +32,7 @@ from tinygrad_cpu.compiler.threads import share_out, work_items
 from tinygrad_cpu.tensor_cores import word_dots
 
 _FEW_ROWS = 32
+_SHORT_EPILOGUE = 10  # ops and accesses
 _TYPICAL_BLOCK = 256
 _LONG_RUN = 16
 _FEWEST = 4  # rows, columns and terms for which packing pays
@@ -87,9 +90,14 @@ def _copy_cycles(run: int, lanes: int) -> float:
 
 
 def tile_cycles(tile: Tile, target: Target) -> float:
-    """For one term. Two multiply-adds and two loads issue in a cycle, and a sum takes five."""
+    """For one term. Two multiply-adds and two loads issue in a cycle, and a sum takes five.
+
+    Cores with AVX-512 decode little more than three instructions in one, so small tiles lose there.
+    """
     vectors = tile.columns * tile.dtype.itemsize // target.vector_bytes
-    return max(tile.rows * vectors / 2, (tile.rows + vectors) / 2, 5) + 0.5
+    products, loads = tile.rows * vectors, tile.rows + vectors
+    decoding = (products + loads + 4) / 3.2 if target.vector_bytes >= 64 else 0
+    return max(products / 2, loads / 2, decoding, 5) + 0.5
 
 
 def _is_packed(found: Contraction, tile: Tile) -> bool:
@@ -99,8 +107,12 @@ def _is_packed(found: Contraction, tile: Tile) -> bool:
     position, (column,) = found.right.src[1], found.columns
     if extent([column]) <= tile.columns:  # one strip, so no division is left to tell it by
         whole = buffer_of(found.right.src[0]).arg[1] == tile.columns * extent(found.depth)
-        strides = [stride_of(position, loop) for loop in (found.depth[-1], column)]
-        return whole and strides == [tile.columns, 1] and not ranges_of(found.right.src[2])
+        steps = [tile.columns * extent(found.depth[at + 1 :]) for at in range(len(found.depth))]
+        wanted = dict(zip(found.depth, steps)) | {column: 1}
+        # With an offset it is a slice, whose spare lanes would lie past the end.
+        exact = position.op is Ops.AFFINE and position.arg[1] == 0
+        exact = exact and dict(zip(position.src, position.arg[0])) == wanted
+        return whole and exact and not ranges_of(found.right.src[2])
     last = tile.columns * extent(found.depth) * -(-extent([column]) // tile.columns)
     return (
         column % tile.columns in position.src
@@ -141,8 +153,43 @@ def _streams(found: Contraction, tile: Tile, target: Target) -> bool:
     return _is_packed(found, tile) and weights > target.cache_bytes[1] // 4
 
 
+def _overlaps_packing(nest: LoopNest, found: Contraction, tile: Tile, target: Target) -> bool:
+    """Whether the right operand comes from far, and so few rows use it that the wait would show."""
+    right, rows = found.right, extent(found.rows)
+    plain = right.op is Ops.LOAD and right.src[0].op is Ops.PARAM and not _is_packed(found, tile)
+    if not plain or _runs_along(right, found.columns) < tile.columns:
+        return False
+    far = trips(right) * right.dtype.itemsize > target.cache_bytes[1] // 2
+    return far and bool(nest.choose("prefetch right", rows <= _TYPICAL_BLOCK, 0, 1))
+
+
+def _finishes_in_registers(found: Contraction, tile: Tile, block: int, target: Target) -> bool:
+    """The rest of the kernel is repeated for each register, so it must be short and contiguous."""
+    nodes = toposort(
+        found.nest.src[0], lambda x: () if x is found.total or x.op is Ops.AFTER else x.src
+    )
+    accesses = [x for x in nodes if x.op in (Ops.LOAD, Ops.STORE)]
+    arithmetic = [x for x in nodes if x.dtype.kind == "f" and x.src and x not in accesses]
+    # These are the ranges that move within a block of that many columns.
+    loops = [x for at, x in enumerate(found.columns, 1) if 2 * extent(found.columns[at:]) <= block]
+    strides = [extent(loops[at + 1 :]) for at in range(len(loops))]
+    # Before AVX-512, a store with a mask on its lanes is very slow.
+    whole = extent(loops) % tile.columns == 0 and all(isinstance(size_of(x), int) for x in loops)
+    return (
+        (whole or target.vector_bytes >= 64)
+        and len(arithmetic) + len(accesses) <= _SHORT_EPILOGUE
+        and not any(x.op in TRANSCENDENTAL for x in arithmetic)
+        and all(x.src[0].dtype.itemsize == tile.dtype.itemsize for x in accesses)
+        and all(ranges_of(x.src[-1]).isdisjoint(loops) for x in accesses)
+        and all(
+            ranges_of(x).isdisjoint(loops) or [stride_of(x.src[1], y) for y in loops] == strides
+            for x in accesses
+        )
+    )
+
+
 def _limits(
-    nest: LoopNest, found: Contraction, tile: Tile, target: Target, direct: bool
+    nest: LoopNest, found: Contraction, tile: Tile, target: Target, direct: bool, stream: bool
 ) -> tuple[int, int, int]:
     """The most rows, columns and depth of a block."""
     first, second = (size // 2 // tile.dtype.itemsize for size in target.cache_bytes[:2])
@@ -159,7 +206,7 @@ def _limits(
         nest.choose("depth", 32 if shallow else 1024, 64, 256, 512),
         terms,
     )
-    share = 2 if _streams(found, tile, target) else 4  # the next panel arrives meanwhile
+    share = 2 if stream else 4  # the next panel arrives meanwhile
     strips = second // depth * nest.choose("panel share", share, 4, 2, 3) // 4 // tile.columns
     rows = nest.choose("rows", 4 * tile.rows if depth == terms else 512, 16 * tile.rows, 2048)
     return rows, min(max(strips, 1) * tile.columns, 1024 if shallow else 512), depth
@@ -170,7 +217,8 @@ def _blocking(
 ) -> tuple[Blocking, int]:
     """Returns it with the number of work items."""
     direct = _is_plain_rows(found) and bool(nest.choose("read left in place", 1, 0))
-    *most, depth = _limits(nest, found, tile, target, direct)
+    stream = _streams(found, tile, target) or _overlaps_packing(nest, found, tile, target)
+    *most, depth = _limits(nest, found, tile, target, direct, stream)
     sizes, units = [extent(found.rows), extent(found.columns)], [tile.rows, tile.columns]
     counts = [-(-size // limit) for size, limit in zip(sizes, most)]
     # A panel of the whole depth serves all blocks of rows, so those count as one run of them.
@@ -189,9 +237,7 @@ def _blocking(
     by_depth = _runs_along(found.left, found.depth) >= _runs_along(found.left, found.rows)
     left = Packing.NONE if direct else Packing.ALONG_DEPTH if by_depth else Packing.ALONG_ROWS
     rows_outside = bool(nest.choose("rows outside", direct, 0, 1))
-    far = (
-        direct and sizes[0] * extent(found.depth) * tile.dtype.itemsize > target.cache_bytes[1] // 2
-    )
+    far = direct and trips(found.left) * tile.dtype.itemsize > target.cache_bytes[1] // 2
     prefetch = far and rows_outside and bool(nest.choose("prefetch", 1, 0))
     blocking = Blocking(
         tile,
@@ -202,7 +248,9 @@ def _blocking(
         rows_outside,
         _is_packed(found, tile),
         prefetch,
-        _streams(found, tile, target),
+        stream,
+        _finishes_in_registers(found, tile, columns, target)
+        and bool(nest.choose("finish in registers", 1, 0)),
     )
     return blocking, min(blocks, 16 * threads)
 
