@@ -35,6 +35,10 @@ class Options:
     """Threads of a device that runs on the host, read when it opens. 0 means all usable cores."""
     ALLOW_TF32: int = 0
     """1 lets tensor cores round float32 factors to 10 bits of fraction. Read as a device opens."""
+    IMAGE: int = 0
+    """1 keeps the operands of convolutions and matmuls in images, on a device that has those."""
+    FLOAT16: int = 0
+    """1 makes those images hold float16. The arithmetic stays float32."""
     QUEUE_TIMEOUT: int = 60
     """Seconds in which a GPU finishes nothing before that is an error. 0 waits for ever."""
     TRAINING: int = 0
@@ -71,8 +75,8 @@ def _from_environment() -> Options:
     found: dict[str, Any] = {}
     for name in _DEFAULTS.keys() - _NOT_FROM_ENVIRONMENT:
         text = os.environ.get(name, "").strip()
-        # Other tools use DEBUG=true or DEBUG=app:*, which is not addressed to us.
-        if text and (name != "DEBUG" or text.isdecimal()):
+        # Other tools use DEBUG=app:* or IMAGE=debian:13, which are not addressed to us.
+        if text and (name not in ("DEBUG", "IMAGE") or text.isdecimal()):
             found[name] = _parse(name, text)
     return Options(**found)
 

@@ -54,9 +54,10 @@ from tinycore.codegen.winograd import Window, find_window, winograd
 from tinycore.codegen.words import in_words
 from tinycore.ir.dtype import DType, dtypes
 from tinycore.ir.graph import toposort
+from tinycore.ir.image import Image
 from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of
 from tinycore.ir.ops import TRANSCENDENTAL, Ops, RangeKind
-from tinycore.ir.target import REQUIRED_OPS, Dot, Target, Tile
+from tinycore.ir.target import REQUIRED_OPS, Dot, ImageLimits, Target, Tile
 from tinycore.ir.tensor_core import Layout, TensorCore
 from tinycore.ir.uop import UOp
 from tinycore.options import options
@@ -88,6 +89,8 @@ __all__ = [
     "HCQDevice",
     "HCQProgram",
     "GPUCompiler",
+    "Image",
+    "ImageLimits",
     "Kernel",
     "LLVMGPURenderer",
     "LLVMRenderer",

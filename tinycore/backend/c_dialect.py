@@ -86,6 +86,18 @@ class CDialect(CExpressions):
         """Emit an MMA. The fragments and the result have a scalar for each lane."""
         raise self._lacks("tensor cores")
 
+    def image_parameter(self, name: str, written: bool) -> str:
+        """The declaration of a buffer that the kernel takes as an image."""
+        raise self._lacks("images")
+
+    def read_image(self, image: str, x: str, y: str) -> Sequence[str]:
+        """Emit a READ_IMAGE, and return its four floats."""
+        raise self._lacks("images")
+
+    def write_image(self, image: str, x: str, y: str, scalars: Sequence[str]) -> str:
+        """The statement that writes four floats to a texel."""
+        raise self._lacks("images")
+
     # What a dialect with vector arithmetic supplies, with `splat`.
 
     def piece_lanes(self, lanes: int) -> int:

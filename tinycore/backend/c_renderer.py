@@ -61,8 +61,11 @@ class CRenderer(CVectors):
                     name = f"(({self.pointer_type(node, element)}){name})"
                 self._pieces[node] = [name]
         buffers = [f"buffer{number}" for number in range(kernel.buffer_count)]
+        declared = [f"{self.global_space} {elements.get(x, 'char')} *{x}".lstrip() for x in buffers]
+        for image in kernel.images:
+            declared[image.slot] = self.image_parameter(buffers[image.slot], image.written)
         return [
-            *(f"{self.global_space} {elements.get(x, 'char')} *{x}".lstrip() for x in buffers),
+            *declared,
             *(f"{self.type_name(dtype)} scalar{i}" for i, dtype in enumerate(types.values())),
         ]
 
@@ -87,7 +90,7 @@ class CRenderer(CVectors):
                 return [self.literal(node.arg, piece)] * count
             case Ops.PARAM | Ops.SCRATCH | Ops.SHARED | Ops.VARIABLE:
                 return self._pieces[node]
-            case Ops.AFTER | Ops.RESULT:
+            case Ops.AFTER | Ops.RESULT | Ops.IMAGE:
                 return self._pieces[src[0]]
             case Ops.LOAD:
                 return self._load(node)
@@ -117,6 +120,12 @@ class CRenderer(CVectors):
                 return self._packed(self.multiply_tiles(node, *map(self._scalars, src)), dtype)
             case Ops.LOAD_MATRIX:
                 return self._packed(self.load_matrix(node, self._pointer(*src[:2])), dtype)
+            case Ops.READ_IMAGE:
+                return self._packed(self.read_image(*(self._pieces[x][0] for x in src)), dtype)
+            case Ops.WRITE_IMAGE:
+                image, x, y = (self._pieces[x][0] for x in src[:3])
+                write = self.write_image(image, x, y, self._scalars(src[3]))
+                self.emit(self._guard(src[4]) + write)
             case Ops.STORE:
                 self._store(node)
             case Ops.BARRIER:

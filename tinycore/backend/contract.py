@@ -12,6 +12,7 @@ from tinycore.codegen.linearize import LinearKernel
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.splits import Split
 from tinycore.ir.dtype import DType
+from tinycore.ir.image import Image
 from tinycore.ir.target import Target
 from tinycore.schedule.kernel import Kernel
 
@@ -39,6 +40,8 @@ class Program:
     """Private memory that each work item needs, laid out as `scratch_layout` says."""
     shared_bytes: int = 0
     """Memory that each workgroup needs, laid out as `shared_layout` says."""
+    images: tuple[Image, ...] = ()
+    """The buffers that it takes as images, by slot. A launch gets their regions like any other."""
 
 
 class Compiler(ABC):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tinycore.ir.graph import toposort
+from tinycore.ir.image import Image, images_of
 from tinycore.ir.loops import kind_of, ranges_of
 from tinycore.ir.ops import LAUNCH_KINDS, Ops, RangeKind
 from tinycore.ir.uop import UOp
@@ -40,6 +41,11 @@ class LinearKernel:
     grid: tuple[UOp, ...]
     workgroup: tuple[UOp, ...]
     body: tuple[UOp | Loop, ...]
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        """The buffers that it takes as images, by slot."""
+        return images_of(self.graph)
 
     def instructions(self) -> Iterator[UOp]:
         """Every node of the body, in order."""

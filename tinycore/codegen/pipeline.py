@@ -8,18 +8,22 @@ from tinycore.codegen.carries import make_carries
 from tinycore.codegen.coalesce import coalesce
 from tinycore.codegen.decompose import decompose
 from tinycore.codegen.dots import use_dots
+from tinycore.codegen.gpu.images import schedule_images
 from tinycore.codegen.indexes import choose_index_widths
 from tinycore.codegen.launch import fit_launch
 from tinycore.codegen.linearize import LinearKernel, linearize
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.peel import peel
+from tinycore.codegen.texels import access_texels
 from tinycore.codegen.unroll import unroll
 from tinycore.codegen.vectors import vectorize
+from tinycore.ir.image import images_of
 from tinycore.ir.loops import is_scheduled
 from tinycore.ir.spec import Level, verify
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
 from tinycore.options import options
+from tinycore.schedule.image_positions import images_as_buffers
 from tinycore.schedule.kernel import Kernel
 
 
@@ -35,14 +39,20 @@ def lower(
     schedule: Callable[[LoopNest], None],
     choices: Mapping[str, int] | None = None,
 ) -> LinearKernel:
-    nest = LoopNest(kernel.graph, choices)
-    if not is_scheduled(kernel.graph):
+    nest, has_images = LoopNest(kernel.graph, choices), bool(images_of(kernel.graph))
+    if has_images and target.images is None:  # as when the host computes another device's weights
+        nest.graph, has_images = images_as_buffers(nest.graph), False
+    if has_images and not is_scheduled(kernel.graph):
+        schedule_images(nest, target)
+    elif not is_scheduled(kernel.graph):
         schedule(nest)
     graph = _checked(nest.graph, Level.KERNEL, "the target's schedule")
     graph = _checked(fit_launch(graph, target), Level.KERNEL, "fitting the launch")
     graph = _checked(peel(graph, nest.peeled), Level.KERNEL, "peel")
     graph = _checked(make_carries(graph), Level.KERNEL, "carries")
     graph = _checked(unroll(graph), Level.KERNEL, "unroll")
+    if has_images:
+        graph = _checked(access_texels(graph), Level.KERNEL, "texels")
     graph = _checked(coalesce(graph, target), Level.KERNEL, "coalesce")
     graph = _checked(choose_index_widths(vectorize(graph), target), Level.PROGRAM, "vectors")
     graph = _checked(use_dots(graph, target), Level.PROGRAM, "dots")

@@ -62,8 +62,8 @@ def after(buffer: UOp, *earlier: UOp) -> UOp:
 
 
 def buffer_of(pointer: UOp) -> UOp:
-    """The PARAM, SCRATCH or SHARED under any AFTERs."""
-    while pointer.op is Ops.AFTER:
+    """The PARAM, SCRATCH or SHARED under any AFTERs, or under an IMAGE."""
+    while pointer.op is Ops.AFTER or pointer.op is Ops.IMAGE:
         pointer = pointer.src[0]
     return pointer
 

@@ -38,6 +38,7 @@ class Ops(IntEnum):
     RANK = auto()  # digits; their count: where a stable sort along the last axis puts each
     CUSTOM = auto()  # base, *inputs; the text of a kernel that writes base and reads those
     CONTIGUOUS = auto()  # x: gets a buffer
+    TEXELS = auto()  # x; (axes down, axes across, bits, multiple of the pitch): gets an image
     WAIT = auto()  # x, *earlier: x, read only once the others are computed. All get buffers.
     STAGE = auto()  # x; the axis of the kernel's result, or None, that each axis moves with
     DETACH = auto()  # x: passes no gradient
@@ -66,6 +67,11 @@ class Ops(IntEnum):
     EXCHANGE = auto()  # x; distance: the x of the work item whose number is this one's XOR that
     LOAD_MATRIX = auto()  # shared, position; whether transposed. See `Target.matrix_loads`.
     MMA = auto()  # left, right, total; the name of a `TensorCore`
+
+    # Images. See `ir/image.py`.
+    IMAGE = auto()  # param; (width, height, pitch, bits of a float)
+    READ_IMAGE = auto()  # image, x, y: four float32s, which are 0 outside the image
+    WRITE_IMAGE = auto()  # image, x, y, four float32s, mask
 
     # Lowered loops and vectors.
     CARRY = auto()  # start, range, *lanes it differs over; number: a loop's running value

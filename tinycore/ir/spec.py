@@ -49,19 +49,19 @@ def _ops(names: str) -> frozenset[Ops]:
 _EVERYWHERE = ELEMENTWISE | _ops("CONST VARIABLE PARAM STORE AFTER")
 _ON_TENSORS = MOVEMENT | _ops(
     "BIND VALUE IOTA REDUCE SCAN GATHER SCATTER ARGSORT RANK CUSTOM"
-    " CONTIGUOUS WAIT DETACH COPY SINK"
+    " CONTIGUOUS TEXELS WAIT DETACH COPY SINK"
 )
 _IN_LOOPS = _ops(
     "GROUP RANGE END LOAD PREFETCH SCRATCH CARRY UPDATE RESULT BROADCAST PACK SHUFFLE"
-    " SHARED FETCH BARRIER EXCHANGE LOAD_MATRIX MMA"
+    " SHARED FETCH BARRIER EXCHANGE LOAD_MATRIX MMA IMAGE READ_IMAGE WRITE_IMAGE"
 )
 _ALLOWED = {
     Level.TENSOR: _EVERYWHERE | _ON_TENSORS | _ops("AFFINE"),
     Level.KERNEL: _EVERYWHERE | _IN_LOOPS | _ops("AFFINE FOLD RUNNING DOT"),
     Level.PROGRAM: _EVERYWHERE | _IN_LOOPS | _ops("RAMP DOT HORIZONTAL"),
 }
-_EFFECTS = _ops("STORE PREFETCH FETCH BARRIER GROUP END UPDATE")
-_BUFFERS = _ops("PARAM SCRATCH SHARED AFTER")
+_EFFECTS = _ops("STORE WRITE_IMAGE PREFETCH FETCH BARRIER GROUP END UPDATE")
+_BUFFERS = _ops("PARAM SCRATCH SHARED AFTER IMAGE")
 _WITHOUT_ARG = ELEMENTWISE | _ops(
     "BIND GATHER ARGSORT CONTIGUOUS WAIT DETACH STORE AFTER GROUP END LOAD UPDATE RESULT BROADCAST"
 )
@@ -70,10 +70,10 @@ _SOURCE_COUNTS: dict[Ops, tuple[int, float]] = {
     for ops, counts in (
         (_ops("CONST VARIABLE VALUE SHARED"), (0, 0)),
         (UNARY | _ops("PERMUTE FLIP REDUCE SCAN ARGSORT RANK CONTIGUOUS DETACH COPY"), (1, 1)),
-        (_ops("RANGE RAMP BROADCAST HORIZONTAL EXCHANGE"), (1, 1)),
+        (_ops("RANGE RAMP BROADCAST HORIZONTAL EXCHANGE TEXELS IMAGE"), (1, 1)),
         (BINARY | _ops("BIND RUNNING PREFETCH UPDATE RESULT SHUFFLE LOAD_MATRIX"), (2, 2)),
-        (_ops("WHERE MULADD DOT MMA LOAD"), (3, 3)),
-        (_ops("FETCH"), (5, 5)),
+        (_ops("WHERE MULADD DOT MMA LOAD READ_IMAGE"), (3, 3)),
+        (_ops("FETCH WRITE_IMAGE"), (5, 5)),
         (_ops("RESHAPE EXPAND SHRINK PAD WINDOW SPREAD CUSTOM WAIT AFFINE"), (1, math.inf)),
         (_ops("GATHER SCATTER STORE AFTER END FOLD CARRY PACK"), (2, math.inf)),
     )
@@ -130,7 +130,7 @@ def form(ctx: Level, x: UOp) -> Fault:
         return "a tensor holds scalars"
     if x.dtype.scalar is index and ctx is Level.PROGRAM:
         return "a program has no index dtype"
-    if x.op in (Ops.STORE, Ops.PREFETCH, Ops.FETCH, Ops.BARRIER, Ops.GROUP, Ops.END, Ops.SINK):
+    if x.op is Ops.SINK or (x.op in _EFFECTS and x.op is not Ops.UPDATE):
         return _unless(x.dtype is void, "has no value, so its dtype is void")
     return _unless(x.dtype is not void or x.op is Ops.UPDATE, "has a value, so it cannot be void")
 
@@ -371,6 +371,16 @@ def write(x: UOp) -> Fault:
     return _one_shape(x.src, "the view and the value") if shape_of(written) else None
 
 
+@_tensor.rule(_node(Ops.TEXELS))
+def texels(x: UOp) -> Fault:
+    if x.dtype is not dtypes.float32 or x.src[0].dtype is not x.dtype or not _ints(*shape_of(x)):
+        return "holds a float32 tensor of a fixed shape"
+    if not (_is_tuple(x.arg, 4) and all(map(_are_ints, (*x.arg[:2], x.arg[2:])))):
+        return "the arg is (axes down, axes across, bits, multiple of the pitch)"
+    each_once = sorted(x.arg[0] + x.arg[1]) == list(range(len(shape_of(x))))
+    return _unless(each_once and x.arg[1], "each axis goes down or across, and at least one across")
+
+
 # Kernels and programs.
 
 
@@ -552,6 +562,31 @@ def matrix_instruction(x: UOp) -> Fault:
     return _unless(fits, "takes two factors of one dtype and a total of its own, and a name")
 
 
+# Images.
+
+
+@_loops.rule(_node(Ops.IMAGE))
+def image(x: UOp) -> Fault:
+    if not _are_ints(x.arg, 4) or min(x.arg) < 1 or x.arg[3] not in (16, 32):
+        return "the arg is (width, height, pitch, 16 or 32)"
+    (width, height, pitch, bits), memory = x.arg, x.src[0]
+    if x.dtype is not dtypes.float32 or memory.op is not Ops.PARAM or memory.dtype.bits != bits:
+        return "is a float32 view of a PARAM of its bits"
+    fits = width * bits // 2 <= pitch and height * pitch <= memory.arg[1] * bits // 8
+    return _unless(fits, "a row must fit in the pitch, and all rows in the buffer")
+
+
+@_loops.rule(_node({Ops.READ_IMAGE, Ops.WRITE_IMAGE}))
+def texel_access(ctx: Level, x: UOp) -> Fault:
+    places = all(_is_position(at, ctx) and at.dtype.lanes == 1 for at in x.src[1:3])
+    if x.src[0].op is not Ops.IMAGE or not places:
+        return "starts with an IMAGE, then x and y"
+    if x.op is Ops.WRITE_IMAGE and x.src[4].dtype is not dtypes.bool:
+        return "the mask must be one bool"
+    moved = x if x.op is Ops.READ_IMAGE else x.src[3]
+    return _unless(moved.dtype is dtypes.float32.vec(4), "a texel is four float32s")
+
+
 SPECS = {Level.TENSOR: _common + _tensor, Level.KERNEL: _common + _loops}
 SPECS[Level.PROGRAM] = SPECS[Level.KERNEL]
 
@@ -559,7 +594,7 @@ SPECS[Level.PROGRAM] = SPECS[Level.KERNEL]
 def _root_fault(root: UOp, level: Level) -> Fault:
     if level is Level.TENSOR:
         return _unless(root.op is Ops.SINK, "the root is a SINK")
-    if root.op not in (Ops.END, Ops.STORE, Ops.GROUP):
+    if root.op not in (Ops.END, Ops.STORE, Ops.WRITE_IMAGE, Ops.GROUP):
         return "the root is an END, a STORE or a GROUP"
     still_open = sorted(map(repr, ranges_of(root)))
     return _unless(not still_open, f"nothing closes {', '.join(still_open)}")

@@ -33,6 +33,18 @@ class Dot:
 
 
 @dataclass(frozen=True)
+class ImageLimits:
+    """The 2D RGBA images of float16 and float32 that a target can make of its buffers."""
+
+    max_width: int
+    max_height: int
+    pitch_bytes: int = 1
+    """The bytes from one row to the next are a multiple of this."""
+    tiles: tuple[Tile, ...] = (Tile(dtypes.float32, 4, 4),)
+    """Pixels by channels. The first that leaves the machine enough work items is used."""
+
+
+@dataclass(frozen=True)
 class Target:
     """A frozen description of a machine. All of it is part of the compile cache's key."""
 
@@ -85,6 +97,8 @@ class Target:
     """
     tensor_cores: tuple[TensorCore, ...] = ()
     """Of those that suit a contraction, the first is used."""
+    images: ImageLimits | None = None
+    """Under `IMAGE=1`, convolutions and matmuls then read their operands with READ_IMAGE."""
     cache_bytes: tuple[int, ...] = ()
     """The data caches of one core, from the nearest out."""
     row_bytes: int = 0

@@ -16,6 +16,7 @@ from tinycore.backend.scratch import scratch_layout, shared_layout
 from tinycore.codegen.errors import TargetError
 from tinycore.codegen.pipeline import lower
 from tinycore.ir.dtype import dtype_named, dtypes, index
+from tinycore.ir.image import Image
 from tinycore.ir.ops import Ops
 from tinycore.ir.text import to_text
 from tinycore.ir.uop import UOp
@@ -64,12 +65,14 @@ def compile_kernel(kernel: Kernel, compiler: Compiler, choices: Choices | None =
         sizes(linear.workgroup),
         scratch_layout(linear).nbytes,
         shared_layout(linear).nbytes,
+        linear.images,
     )
 
 
 def _pack(program: Program) -> bytes:
     fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
     fields["scalar_types"] = [dtype.name for dtype in program.scalar_types]
+    fields["images"] = [(*x[:4], x.dtype.name, x.written) for x in program.images]
     binary = fields.pop("binary")
     return json.dumps(fields).encode() + b"\n" + binary
 
@@ -80,6 +83,7 @@ def _unpack(payload: bytes) -> Program:
         k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(header).items()
     }
     fields["scalar_types"] = tuple(map(dtype_named, fields["scalar_types"]))
+    fields["images"] = tuple(Image(*x[:4], dtype_named(x[4]), x[5]) for x in fields["images"])
     return Program(binary=binary, **fields)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tinycore.codegen.splits import Split, buffers_read
+from tinycore.ir.image import images_of
 from tinycore.ir.loops import is_scheduled
 from tinycore.lru import LRU
 from tinycore.runtime.selection import open_device
@@ -35,7 +36,8 @@ def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split |
         return None
     if (known := _splits.get(key)) is None:
         compiler = open_device(device).compiler
-        split = None if is_scheduled(kernel.graph) else compiler.split(kernel, constants)
+        is_settled = is_scheduled(kernel.graph) or images_of(kernel.graph)
+        split = None if is_settled else compiler.split(kernel, constants)
         known = _splits.put(key, (split,))
     return known[0]
 

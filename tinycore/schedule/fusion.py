@@ -22,7 +22,7 @@ WRITES = frozenset({Ops.AFTER, Ops.SCATTER, Ops.CUSTOM})
 OWN_KERNEL = WRITES | {Ops.SCAN, Ops.RANK}
 BUFFER_VIEWS = frozenset({Ops.PARAM, Ops.CONTIGUOUS, Ops.WAIT})
 """They need no kernel: each is a buffer that is there already."""
-_STORED = OWN_KERNEL | BUFFER_VIEWS
+_STORED = OWN_KERNEL | BUFFER_VIEWS | {Ops.TEXELS}
 
 # In units of one add.
 _OP_COSTS = dict.fromkeys(TRANSCENDENTAL, 16) | {Ops.BITCAST: 0, Ops.DIV: 3, Ops.SQRT: 3}
@@ -30,6 +30,9 @@ _CHEAP = 6  # worth repeating in a second kernel
 _CHEAP_TO_BROADCAST = 12  # worth repeating for each element of an elementwise kernel
 _CHEAP_SCALAR = 64  # worth repeating once in every kernel
 _MAX_KERNEL_NODES = 400  # keeps compile time linear in the size of the graph
+
+SHORT_FOLD, DEEP_CONTRACTION = 256, 16384
+"""The most terms that a kernel on images takes, since one work item adds them all."""
 
 
 class _Cost(NamedTuple):
@@ -68,6 +71,11 @@ def operands(node: UOp) -> Sequence[UOp]:
 
 def _size(node: UOp) -> int:
     return capacity(shape_of(node))
+
+
+def suits_one_work_item(reduce: UOp) -> bool:
+    most = DEEP_CONTRACTION if reduce.src[0].op is Ops.MUL else SHORT_FOLD
+    return _size(reduce.src[0]) <= most * _size(reduce)
 
 
 def _reorders_rows(node: UOp) -> bool:
@@ -144,6 +152,8 @@ class _Chooser:
         if cost.follows_reduce:
             if len(uses) > 1 or first.in_reduce or first.irregular:
                 return True
+            if node.op is Ops.REDUCE and first.kernel.op is Ops.TEXELS:
+                return first.kernel in self.has_reduce or not suits_one_work_item(node)
             return node.op is Ops.REDUCE and first.kernel in self.has_reduce
         if node.op in MOVEMENT:
             return False
@@ -154,7 +164,7 @@ class _Chooser:
         return not _worth_repeating(node, cost, uses)
 
     def use_of_operands(self, node: UOp, use: _Use) -> _Use:
-        if node.op in ELEMENTWISE or node.op in OWN_KERNEL:
+        if node.op in ELEMENTWISE or node.op in OWN_KERNEL or node.op is Ops.TEXELS:
             return use
         key = (use.path, node.op, node.arg, node.src[1:], shape_of(node.src[0]))
         use = use._replace(path=self.paths.setdefault(key, len(self.paths) + 1))
@@ -177,7 +187,7 @@ class _Chooser:
         if node.op in WRITES:
             self.buffers.add(stored_as(below[0]))
             below = below[1:]
-        if node in self.buffers or node.op in OWN_KERNEL or self.needs_buffer(node, uses):
+        if node in self.buffers or node.op in _STORED or self.needs_buffer(node, uses):
             self.buffers.add(node)
             work = node.src[-1] if node.op in WRITES else node
             uses = [_Use(node, 0, _size(work), irregular=node.op in OWN_KERNEL - {Ops.AFTER})]

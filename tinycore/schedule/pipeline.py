@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tinycore.ir.ops import Ops
 from tinycore.ir.spec import Level, verify
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
@@ -12,6 +13,7 @@ from tinycore.options import options
 from tinycore.schedule.buffer_limit import limit_buffers
 from tinycore.schedule.commands import Step, renumbered
 from tinycore.schedule.fusion import choose_buffers, stored_as
+from tinycore.schedule.images import use_images
 from tinycore.schedule.order import order
 from tinycore.schedule.prepare import prepare
 from tinycore.schedule.rows import fuse_rows
@@ -56,6 +58,10 @@ def make_schedule(
     sink = prepare(sink, target)
     if options().SPEC:
         verify(sink, Level.TENSOR, "prepare")
+    if options().IMAGE and target.images is not None:
+        sink = use_images(sink, target.images, bool(options().FLOAT16))
+        if options().SPEC:
+            verify(sink, Level.TENSOR, "images")
     stored = [stored_as(node) for node in sink.src]
     results, wanted = stored[: len(destinations)], stored[len(destinations) :]
     chosen = limit_buffers(choose_buffers(results), target.max_buffers)
@@ -63,4 +69,5 @@ def make_schedule(
     tasks = list(make_tasks(buffers, stages))
     scalars = {variable: number for number, variable in enumerate(variables)}
     steps, sizes, slot_of = order(tasks, results, destinations, slot_count, scalars)
-    return Schedule(steps, sizes, [slot_of.pop(node, None) for node in wanted])
+    byproducts = [None if node.op is Ops.TEXELS else slot_of.pop(node, None) for node in wanted]
+    return Schedule(steps, sizes, byproducts)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Generator
 
 from tinycore.ir.dtype import index
+from tinycore.ir.image import LANES, sides_of
 from tinycore.ir.loops import (
     after,
     end,
@@ -25,6 +26,7 @@ from tinycore.ir.loops import (
 from tinycore.ir.ops import ELEMENTWISE, MOVEMENT, REDUCTIONS, Ops, RangeKind
 from tinycore.ir.shape import Shape, param, shape_of
 from tinycore.ir.uop import TRUE, Size, UOp, alu, as_node, const
+from tinycore.schedule.image_positions import image_address
 from tinycore.schedule.movement import Position, flatten, inside, source_position
 from tinycore.schedule.sorting import DISTINCT
 from tinycore.symbolic.simplify import simplify
@@ -58,9 +60,9 @@ class _Builder:
     def ranges(self, shape: Shape) -> Position:
         return tuple(map(self.range, shape))
 
-    def value(self, node: UOp, position: Position) -> UOp:
+    def value(self, node: UOp, position: Position, stray: bool = False) -> UOp:
         """The element of `node` at `position`. Runs `element` with a stack of its own."""
-        first: _Request = (node, position, False)
+        first: _Request = (node, position, stray)
         stack = [(first, self.element(*first))]
         answer: UOp | None = None
         while stack:
@@ -83,6 +85,9 @@ class _Builder:
         if node.op is Ops.PARAM:
             mask = inside(position, max_shape(shape)) if stray else TRUE
             return load(*_address(node.arg[0], node, position), mask)
+        if node.op is Ops.TEXELS:
+            mask = inside(position, shape) if stray else TRUE
+            return load(*image_address(node.src[0].arg[0], node, position), mask)
         if node.op is Ops.IOTA:
             return position[node.arg[0]]
         if node.op in MOVEMENT:
@@ -135,6 +140,16 @@ class _Builder:
         stored = store(*_address(0, node, position), self.value(node, position))
         rows = frozenset().union(*map(ranges_of, self.stages.values()))
         return end(stored, *sorted(position, key=lambda loop: loop not in rows))
+
+    def fill_image(self, node: UOp) -> UOp:
+        """A texel is written whole. Nothing reads the lanes past the tensor's end."""
+        down, across = sides_of(node)
+        loops = self.ranges((*down, *across[:-1], across[-1] // LANES))
+        lane, axes = self.range(LANES, RangeKind.UNROLL), node.arg[0] + node.arg[1]
+        places = dict(zip(axes, (*loops[:-1], simplify(loops[-1] * LANES + lane))))
+        position = tuple([places[axis] for axis in sorted(axes)])
+        value = self.value(node.src[0], position, across[-1] != shape_of(node)[axes[-1]])
+        return end(store(*image_address(0, node, position), value), *loops, lane)
 
     def assign(self, node: UOp) -> UOp:
         view, value = node.src[1].src
@@ -205,5 +220,6 @@ def rangeify(node: UOp) -> UOp:
         Ops.SCAN: builder.scan,
         Ops.SCATTER: builder.scatter,
         Ops.RANK: builder.rank,
+        Ops.TEXELS: builder.fill_image,
     }
     return simplify(special.get(node.op, builder.fill)(node))

@@ -167,6 +167,8 @@ class _Fuser:
         if node.op in OWN_KERNEL or not self.readers[node] or capacity(shape_of(node)) == 0:
             return False
         group = self.groups[self.readers[node][0]]
+        if Ops.TEXELS in (node.op, group.root.op):
+            return False
         axes = self.common_axes(node, group)
         if axes is None or len(group.members) > _MAX_STAGES:
             return False

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tinycore.ir.dtype import void
 from tinycore.ir.graph import substitute, toposort
+from tinycore.ir.image import image_holding, images_of
 from tinycore.ir.loops import NOTHING, buffer_of, is_scheduled
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import param, shape_of, write
@@ -16,6 +17,7 @@ from tinycore.ir.uop import UOp
 from tinycore.lru import LRU
 from tinycore.options import options
 from tinycore.schedule.fusion import BUFFER_VIEWS, WRITES, stored_as
+from tinycore.schedule.image_positions import gains_from_images, images_as_buffers
 from tinycore.schedule.kernel import Kernel, describe
 from tinycore.schedule.rangeify import rangeify
 from tinycore.schedule.reshape_loops import reshape_loops
@@ -44,6 +46,9 @@ class Task:
 
 
 def nbytes(node: UOp) -> int:
+    if node.op is Ops.TEXELS:
+        image = image_holding(node)
+        return image.height * image.pitch
     return capacity(shape_of(node)) * node.dtype.itemsize
 
 
@@ -63,7 +68,8 @@ class _Cutter:
     def _as_param(self, node: UOp) -> UOp:
         self.waits += map(stored_as, node.src[1:] if node.op is Ops.WAIT else ())
         slot = self.slots.setdefault(stored_as(node), max(self.slots.values(), default=0) + 1)
-        return param(slot, node.dtype, shape_of(node))
+        buffer = param(slot, node.dtype, shape_of(node))
+        return node.with_src((buffer,)) if node.op is Ops.TEXELS else buffer
 
     def _below(self, top: UOp) -> UOp:
         new = self._new
@@ -94,6 +100,8 @@ def _kernel_for(graph: UOp, buffer_count: int) -> tuple[Kernel, tuple[UOp, ...]]
     key = UOp(Ops.SINK, void, (graph,), (buffer_count,))
     if (kernel := _kernels.get(key)) is None:
         loops = reshape_loops(rangeify(graph))
+        if images_of(loops) and not gains_from_images(loops):
+            loops = reshape_loops(images_as_buffers(loops))
         if options().SPEC:
             verify(loops, Level.KERNEL, "rangeify")
         kernel = _kernels.put(key, describe(loops, buffer_count, tuple(own)))

@@ -77,7 +77,8 @@ def _traced_call(function: Callable[..., Any], arguments: Arguments, trace: Trac
 
 def _key(arguments: Arguments) -> Hashable:
     now = options()
-    return arguments.key, now.TRAINING, now.NO_GRAD, now.DEV, now.BEAM, now.JITBEAM
+    compiling = now.BEAM, now.JITBEAM, now.IMAGE, now.FLOAT16
+    return arguments.key, now.TRAINING, now.NO_GRAD, now.DEV, compiling
 
 
 class TinyJit(Generic[T]):

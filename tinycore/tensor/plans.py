@@ -180,7 +180,9 @@ def plan_for(
 ) -> tuple[Plan, list[ScalarSource]]:
     """The plan, and its scalars. `roots` are the entries of the results, then of wanted others."""
     layouts = tuple(map(layout_of, flat.inputs)) if isinstance(device, tuple) else ()
-    structure = (device, layouts, tuple(flat.entries), tuple(roots), destinations, options().BEAM)
+    now = options()
+    compiling = now.BEAM, now.IMAGE, now.FLOAT16
+    structure = (device, layouts, tuple(flat.entries), tuple(roots), destinations, compiling)
     family = _families.get(structure) or _families.put(structure, _Family(flat.literals))
     if (plan := family.plans.get(tuple(flat.literals))) is not None:
         return plan, [*flat.bindings]

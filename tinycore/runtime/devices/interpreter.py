@@ -14,7 +14,8 @@ import numpy as np
 from tinycore.backend.contract import DeviceError
 from tinycore.backend.scratch import scratch_layout, shared_layout
 from tinycore.codegen.linearize import LinearKernel, Loop
-from tinycore.ir.dtype import dtype_named
+from tinycore.ir.dtype import dtype_named, dtypes
+from tinycore.ir.image import LANES, image_of
 from tinycore.ir.loops import buffer_of
 from tinycore.ir.numbers import Array, decode, encode, numpy_type, storage_type
 from tinycore.ir.ops import ELEMENTWISE, Ops
@@ -25,6 +26,7 @@ from tinycore.runtime.devices.races import Accesses
 from tinycore.runtime.devices.subgroups import load_matrices, multiply_fragments
 
 _ELEMENTS_AT_ONCE = 1 << 18
+_NO_VALUE = frozenset({Ops.PARAM, Ops.SCRATCH, Ops.SHARED, Ops.IMAGE, Ops.AFTER, Ops.PREFETCH})
 
 
 def _widened(x: Array, lanes: int) -> Array:
@@ -109,6 +111,23 @@ class _Batch:
         memory, at, mask = self.locate(pointer, self.positions(position), lanes, mask, False)
         return np.where(mask, memory[at], memory.dtype.type(0))
 
+    def texel(self, node: UOp, mask: Array) -> tuple[Array, Array, Array]:
+        """As `locate`, for the texel of a READ_IMAGE or WRITE_IMAGE."""
+        image, writes = image_of(node.src[0]), node.op is Ops.WRITE_IMAGE
+        x, y = (self.values[at].astype(np.int64) for at in node.src[1:3])
+        inside = (x >= 0) & (x < image.width) & (y >= 0) & (y < image.height)
+        if writes and (mask & ~inside).any():
+            raise DeviceError(f"{self.kernel.name} writes a texel outside its image")
+        first = y * (image.pitch // image.dtype.itemsize) + x * LANES
+        return self.locate(node.src[0], first + np.arange(LANES), LANES, mask & inside, writes)
+
+    def write_image(self, node: UOp, active: Array) -> None:
+        memory, position, mask = self.texel(node, self.values[node.src[4]] & active)
+        dtype = image_of(node.src[0]).dtype
+        rounded = apply(Ops.CAST, dtype, [self.values[node.src[3]]], dtypes.float32)
+        position, mask, value = np.broadcast_arrays(position, mask, encode(rounded, dtype))
+        memory[position[mask]] = value[mask].view(memory.dtype)
+
     def of_all(self, node: UOp) -> Array:
         return np.broadcast_to(self.values[node], (self.count, node.dtype.lanes))
 
@@ -167,6 +186,10 @@ class _Batch:
         if op is Ops.LOAD:
             mask = self.values[node.src[2]] & active
             return decode(self.read(node.src[0], node.src[1], dtype.lanes, mask), dtype)
+        if op is Ops.READ_IMAGE:
+            memory, position, mask = self.texel(node, active)
+            floats = memory[position].view(image_of(node.src[0]).dtype.name)
+            return np.where(mask, floats, 0).astype(held)
         if op in (Ops.EXCHANGE, Ops.LOAD_MATRIX, Ops.MMA):
             return self.across_lanes(node, active)
         if op is Ops.PACK:
@@ -231,11 +254,13 @@ class _Batch:
                 self.loop(item, active)
             elif item.op is Ops.STORE:
                 self.store(item, active)
+            elif item.op is Ops.WRITE_IMAGE:
+                self.write_image(item, active)
             elif item.op is Ops.FETCH:
                 self.fetch(item, active)
             elif item.op is Ops.BARRIER:
                 self.barrier(item, active)
-            elif item.op not in (Ops.PARAM, Ops.SCRATCH, Ops.SHARED, Ops.AFTER, Ops.PREFETCH):
+            elif item.op not in _NO_VALUE:
                 self.values[item] = self.compute(item, active)
 
 
@@ -248,7 +273,7 @@ def interpret(
     """Run all work items over `buffers`, which are arrays of bytes."""
     total, group_size = _count(kernel.grid + kernel.workgroup), _count(kernel.workgroup)
     nodes = list(kernel.instructions())
-    written = {buffer_of(node.src[0]) for node in nodes if node.op is Ops.STORE}
+    written = {buffer_of(node.src[0]) for node in nodes if node.op in (Ops.STORE, Ops.WRITE_IMAGE)}
     watched = {
         buffer.arg[0]: Accesses(f"{kernel.name}, buffer {buffer.arg[0]}", *[buffer.arg[1]] * 2)
         for buffer in written

@@ -19,7 +19,7 @@ from tinycore.ir.graph import toposort
 from tinycore.ir.loops import kind_of, ranges_of
 from tinycore.ir.numbers import Array
 from tinycore.ir.ops import ELEMENTWISE, Ops, RangeKind
-from tinycore.ir.target import Target
+from tinycore.ir.target import ImageLimits, Target
 from tinycore.ir.text import from_text, to_text
 from tinycore.ir.uop import UOp
 from tinycore.runtime import plugins
@@ -27,6 +27,13 @@ from tinycore.runtime.devices.interpreter import interpret
 from tinycore.schedule.kernel import Kernel
 
 _MAX_LANES = 4096
+_TARGET = Target(
+    "python",
+    ELEMENTWISE,
+    frozenset(dtypes.all),
+    images=ImageLimits(16384, 16384, pitch_bytes=64),
+    row_bytes=1 << 18,
+)
 
 
 def _plain_loops(root: UOp) -> list[UOp]:
@@ -40,11 +47,7 @@ class ReferenceCompiler(Compiler):
 
     def __init__(self, like: Compiler | None = None) -> None:
         self._like = like
-        self.target = (
-            like.target
-            if like
-            else Target("python", ELEMENTWISE, frozenset(dtypes.all), row_bytes=1 << 18)
-        )
+        self.target = like.target if like else _TARGET
         self.fingerprint = f"reference {like.fingerprint if like else ''}"
 
     def schedule(self, nest: LoopNest) -> None:
