@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from networks import filled, gpt2, resnet50
 from tinygrad_nv.compiler import ARCHITECTURES, Code, NVCompiler, architecture_for, compiler, tools
+from tinygrad_nv.simulator.ptx import Kernel
 
 from tinycore import Context, Tensor, dtypes
 from tinycore.backend import DeviceError
@@ -126,6 +127,24 @@ def test_float32_products_are_rounded_to_tf32_only_when_asked_for(renderer):
     for index, allowed, expected in ((0, 0, a @ b), (1, 1, short_a @ short_b)):
         with Context(DEV=f"SIM+NV:{index}:{renderer}:sm_86", ALLOW_TF32=allowed):
             np.testing.assert_allclose((Tensor(a) @ Tensor(b)).numpy(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("work", "most"),
+    [(lambda x: x @ x.T + x.T @ x, 0), (lambda x: x.scaled_dot_product_attention(x, x), 1)],
+    ids=["matmul", "attention"],
+)
+def test_bank_conflicts_are_few_beside_the_matrix_instructions(monkeypatch, work, most):
+    x = Tensor(np.eye(128, dtype=np.float16), device="SIM+NV").realize()
+    plain, counts = Kernel.launch, []
+
+    def profiled(*arguments, **settings):
+        counts.append(plain(*arguments, **settings, profile=True))
+
+    monkeypatch.setattr(Kernel, "launch", profiled)
+    work(x).numpy()
+    products = sum(n for c in counts for op, n in c.instructions.items() if op.startswith("mma"))
+    assert products and sum(c.bank_conflicts for c in counts) <= most * products
 
 
 def test_exp_is_within_three_ulp_over_its_whole_range():

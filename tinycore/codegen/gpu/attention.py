@@ -12,7 +12,7 @@ import dataclasses
 from tinycore.codegen.axes import Axis, Place, own_stores
 from tinycore.codegen.contraction import Contraction, extent, find_contraction, own_nodes
 from tinycore.codegen.gpu.contraction import SIDES, arranged, contract, staging_for, worth_tiling
-from tinycore.codegen.gpu.loops import plan_nest, run_nest
+from tinycore.codegen.gpu.loops import Plan, plan_nest, run_nest
 from tinycore.codegen.gpu.rows import (
     has_fold,
     in_shared_memory,
@@ -42,7 +42,7 @@ from tinycore.symbolic.sizes import ceil_div, clamp
 
 _FEWEST_ROWS = 16
 _BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32))  # rows, and columns in a chunk
-_PADDING = 4  # elements between the rows of a chunk, which keeps them off each other's banks
+_PADDING = 8  # elements between the rows of a chunk, which keeps them off each other's banks
 
 
 class _DoesNotFitError(Exception):
@@ -151,7 +151,11 @@ class _Builder:
             effect = self._contraction(found, row, chunks)
         else:
             size = self.group.size
-            effect = run_nest(self.group, root, plan_nest(root, self.target, size, size), size)
+            plan = plan_nest(root, self.target, size, size)
+            if list(plan.runs) == [row] and plan.members > 1 and size >= self.rows:
+                # Neighbours read along a row, as one column of several rows lies in few banks.
+                plan = Plan({row: 1}, size // self.rows, folds_along_memory=True)
+            effect = run_nest(self.group, root, plan, size)
         self.group.done = (end(effect, chunks),)
         return self.group.done[0]
 

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from tinycore.codegen.axes import Axis, Place
 from tinycore.codegen.coalesce import runs_of
-from tinycore.codegen.gpu.loops import contiguous_bytes
+from tinycore.codegen.contraction import extent
+from tinycore.codegen.gpu.loops import contiguous_accesses
 from tinycore.codegen.gpu.workgroup import Workgroup, power_of_two_below
 from tinycore.codegen.lanes import unpack
 from tinycore.ir.dtype import void
-from tinycore.ir.loops import after, group, load, store
+from tinycore.ir.loops import after, group, load, ranges_of, store
 from tinycore.ir.ops import Ops
 from tinycore.ir.target import Target
 from tinycore.ir.tensor_core import Layout, Step
@@ -58,8 +59,13 @@ class Operand(NamedTuple):
 
     @property
     def lies_along_depth(self) -> bool:
-        along = [contiguous_bytes(self.value, axis.loops[-1]) for axis in (self.depth, self.side)]
-        return along[0] >= along[1]
+        """Its largest load decides, and not the many small ones that give a value for each row."""
+
+        def largest(axis: Axis) -> int:
+            loads = contiguous_accesses(self.value, axis.loops[-1])
+            return max([0, *(extent(list(ranges_of(x))) * x.dtype.itemsize for x in loads)])
+
+        return largest(self.depth) >= largest(self.side)
 
 
 class Shape(NamedTuple):
