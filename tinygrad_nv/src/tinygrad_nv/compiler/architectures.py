@@ -32,7 +32,7 @@ class Architecture:
             float32_ops=frozenset(POWERS),
             storage_dtypes=frozenset([dtypes.float16, *[dtypes.bfloat16] * is_ampere_or_later]),
             index_bits=32,
-            row_bytes=1 << 18,
+            row_bytes=1 << 15,
             parallelism=multiprocessors or self.multiprocessors,
             max_grid=(2**31 - 1, 65535, 65535),
             max_workgroup=1024,
