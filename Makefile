@@ -5,7 +5,6 @@ BIN := $(abspath $(VENV))/bin
 
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard tinygrad_*/pyproject.toml plugins/*/pyproject.toml))
 DEMO_PLUGINS := tinygrad_cpu plugins/tinycore_models
-BENCHMARKS ?= $(shell grep -l __main__ benchmarks/*.py)
 SUITES := suite/core $(addprefix suite/,$(PLUGINS))
 SIDE_BY_SIDE := --no-print-directory -k -j2 $(if $(filter output-sync,$(.FEATURES)),-Otarget)
 
@@ -27,9 +26,7 @@ lint: $(VENV)/.dev
 	"$(BIN)/lint-imports"
 
 bench: $(VENV)/.dev
-	@status=0; for script in $(BENCHMARKS); do \
-	  echo "== $$script"; "$(BIN)/python" $$script || status=1; \
-	done; exit $$status
+	@"$(BIN)/python" benchmarks/run.py $(BENCHMARKS)
 
 # One process a package, in its own folder, with no kernels left over from an earlier run.
 # A suite that has slow tests defines --slow in its conftest.py.

@@ -5,6 +5,8 @@ usage: python benchmarks/ops.py [--no-compile] [WORD ...]   (only the ops whose 
 
 import argparse
 import math
+import os
+import shutil
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -142,6 +144,9 @@ def main() -> None:
     parser.add_argument("words", nargs="*")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     arguments = parser.parse_args()
+    if not arguments.no_compile and not shutil.which(os.environ.get("CXX", "g++")):
+        print("skipped torch.compile: it needs g++")
+        arguments.no_compile = True
     roofline = measure_roofline()
     print(roofline)
     print(f"{'op':<24}{'ms':>8}  {'best peer':<10}{'ms':>8}{'ratio':>7}{'roofline':>10}")
