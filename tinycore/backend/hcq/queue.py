@@ -28,6 +28,10 @@ class ArgumentLayout(NamedTuple):
     """Of each buffer's 64-bit address, then of each scalar. Empty if `exec` passes them itself."""
     nbytes: int
     alignment: int = 64
+    repeats: tuple[tuple[int, int, int], ...] = ()
+    """Further places of addresses, as in a texture descriptor: the buffer's number, an offset, and
+    what to add to the address. `exec` writes them, and a replay patches them.
+    """
 
     @staticmethod
     def natural(program: Program, start: int = 0, alignment: int = 64) -> ArgumentLayout:
@@ -123,7 +127,7 @@ class CommandQueue(ABC):
 
     def launch(self, loaded: HCQProgram, values: Sequence[int | float]) -> Arguments:
         """Write the arguments, and `exec`."""
-        offsets, nbytes, alignment = loaded.layout
+        offsets, nbytes, alignment, _ = loaded.layout
         block = self.reserve(nbytes, alignment) if nbytes else Allocation(0, 0, memoryview(b""))
         for offset, dtype, value in zip(offsets, loaded.argument_types, values):
             write_argument(block.view, offset, dtype, value)

@@ -113,6 +113,15 @@ class _Bound:
                 if source is not None:
                     place = block.view, offset, dtype, source.offset
                     self._places.setdefault(source.number, []).append(place)
+            for number, offset, addend in loaded.layout.repeats:
+                if (source := sources[number]) is not None:
+                    place = (
+                        block.view,
+                        offset,
+                        loaded.argument_types[number],
+                        source.offset + addend,
+                    )
+                    self._places.setdefault(source.number, []).append(place)
 
     def patch(self, values: Scalars, inputs: list[object]) -> None:
         before, self.inputs = self.inputs, []  # so that an interrupted patch is done again whole
