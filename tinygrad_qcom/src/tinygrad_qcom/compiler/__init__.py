@@ -1,0 +1,1 @@
+"""Compilers for Adreno. They need no device."""

@@ -1,0 +1,1 @@
+"""The driver of Adreno GPUs, on the kernel's KGSL interface."""

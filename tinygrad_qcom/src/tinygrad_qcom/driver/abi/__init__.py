@@ -1,0 +1,1 @@
+"""What the kernel and the hardware define. The tests compare it with their own sources."""

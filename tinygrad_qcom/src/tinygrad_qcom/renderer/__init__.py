@@ -1,0 +1,1 @@
+"""Kernels as NIR and as OpenCL C."""

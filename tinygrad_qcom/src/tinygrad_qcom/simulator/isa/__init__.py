@@ -1,0 +1,1 @@
+"""Executes ir3 machine code, all work items at once."""
