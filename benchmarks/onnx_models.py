@@ -27,6 +27,7 @@ def speed_ratio(name: str, model: Model) -> float:
 
     path, inputs = model.path(), model.inputs()
     settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = 3
     settings.intra_op_num_threads = Device.default.compiler.target.parallelism
     session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
     runner = TinyJit(OnnxRunner(path))

@@ -68,6 +68,12 @@ def test_an_input_that_decides_a_shape_is_an_array_under_jit():
         free(inputs)
 
 
+def test_what_the_device_must_compute_anyway_keeps_its_weights_there():
+    text = "g (float[4] x) => (y) { a = Relu(x) b = Mul(a, w) c = Add(b, v) y = NonZero(c) }"
+    runner = check(parse(text, w=noise(4), v=np.float32([0, 0, 0, 1])), {"x": noise(4, seed=1)})
+    assert set(runner.weights) == {"w", "v"} and not runner.host_inputs
+
+
 def test_a_branch_follows_its_data_in_replays():
     text = """g (float[3] x) => (float[3] y) {
         total = ReduceSum<keepdims=0>(x)

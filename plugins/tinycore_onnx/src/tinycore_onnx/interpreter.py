@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 from onnx import helper
@@ -15,25 +15,30 @@ from tinycore_onnx.graph import Graph, Node
 from tinycore_onnx.operators.registry import OPERATORS
 from tinycore_onnx.values import Value, code_of
 
-_NO_VALUES_READ = {"Shape", "Size"}
+
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        for inner in node.subgraphs():
+            yield from _all_nodes(inner)
+        yield node
 
 
 def needed_on_host(graph: Graph) -> set[str]:
-    """The names on whose values some shape, axis, count or branch depends."""
+    """The names from which the host can work out some shape, axis or count by itself."""
+    nodes = [(node, OPERATORS[node.kind]) for node in _all_nodes(graph) if node.expand is None]
+    on_device: set[str] = set()
+    for node, operator in nodes:
+        if (
+            operator.returns_tensor
+            if operator.fold is None
+            else not on_device.isdisjoint(node.inputs)
+        ):
+            on_device.update(filter(None, node.outputs))
     needed: set[str] = set()
-
-    def visit(graph: Graph) -> None:
-        for node in reversed(graph.nodes):
-            for inner in node.subgraphs():
-                visit(inner)
-            operator = OPERATORS.get(node.kind)
-            if operator is None or node.kind in _NO_VALUES_READ:
-                continue
-            if operator.fold is not None and not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-            needed.update(operator.host_inputs(node))
-
-    visit(graph)
+    for node, operator in reversed(nodes):
+        needed.update(name for name in operator.host_inputs(node) if name and name not in on_device)
+        if operator.fold is not None and not needed.isdisjoint(node.outputs):
+            needed.update(filter(None, node.inputs))
     return needed
 
 

@@ -33,7 +33,9 @@ class Operator:
     def __init__(self, function: Callable[..., Any], fold: Any, since: int) -> None:
         self.function, self.since = function, since
         self.fold = function if fold is True else fold
-        parameters = inspect.signature(function).parameters.values()
+        signature = inspect.signature(function)
+        self.returns_tensor = "Tensor" in str(signature.return_annotation)
+        parameters = signature.parameters.values()
         self._types = {x.name: str(x.annotation).removesuffix(" | None") for x in parameters}
         self._positional = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
         self._rest = next((x.name for x in parameters if x.kind is x.VAR_POSITIONAL), None)
