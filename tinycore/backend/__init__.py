@@ -62,6 +62,7 @@ from tinycore.ir.tensor_core import Layout, TensorCore
 from tinycore.ir.uop import UOp
 from tinycore.options import options
 from tinycore.schedule.kernel import Kernel
+from tinycore.symbolic.bounds import bounds
 
 __all__ = [
     "Allocation",
@@ -123,6 +124,7 @@ __all__ = [
     "Window",
     "accumulate_in_memory",
     "block_rows",
+    "bounds",
     "buffer_of",
     "buffers_read",
     "compile_llvm",
