@@ -11,7 +11,6 @@ from tinycore.backend import DType, Ops, UOp, bounds
 
 _FLOAT = {
     Ops.NEG: "fneg",
-    Ops.ABS: "fabs",
     Ops.FLOOR: "ffloor",
     Ops.TRUNC: "ftrunc",
     Ops.ROUND: "fround_even",
@@ -136,6 +135,8 @@ class Arithmetic:
             return operands[0]
         if op is Ops.WHERE:
             return self.value("bcsel", *operands)
+        if dtype.kind == "f" and op is Ops.ABS:  # Mesa's own may leave the sign of a NaN
+            return self.value("iand", operands[0], self.word(0x7FFFFFFF))
         if dtype.kind == "f" and op in (Ops.MAX, Ops.MIN):
             return self._extreme(node, *operands)
         if dtype.kind == "b":

@@ -67,6 +67,7 @@ def access(operands: Operands, name: str, kind: str, words: Sequence[str]) -> St
         raise SimulatorError(f"unknown type {kind}")
     loads, size, count = name.startswith("ld"), _SIZES[kind], int(words[2])
     address, first = words[:2][:: -1 if loads else 1]
+    first = "h" * (size < 4) + first.removeprefix("h")  # not all forms show it
     locate = (_global if address[0] == "g" else _local)(operands, address)
     dtype, shift = np.dtype(f"u{size}"), size.bit_length() - 1
     registers = [operands.storage(first, i) for i in range(count)]

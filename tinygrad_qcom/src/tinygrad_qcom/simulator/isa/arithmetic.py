@@ -72,6 +72,8 @@ OPERATIONS: dict[str, tuple[str, Callable[..., Array]]] = {
         for name, function in _COMPARISONS.items()
         for kind in "fus"
     },
+    "(sat)add.u": ("u", lambda a, b: a + np.minimum(b, ~a)),
+    "(sat)sub.u": ("u", lambda a, b: a - np.minimum(a, b)),
     "and.b": ("b", operator.and_),
     "or.b": ("b", operator.or_),
     "xor.b": ("b", operator.xor),

@@ -81,9 +81,8 @@ def _steps(
     operands: Operands, flags: list[str], name: str, words: list[str], low_word: int
 ) -> list[Step]:
     repeats = range(1 + sum(int(flag[3:]) for flag in flags if flag.startswith("rpt")))
+    name = "".join(f"({flag})" for flag in flags if not _TIMING.fullmatch(flag)) + name
     stem, _, suffix = name.rpartition(".")
-    if unknown := [flag for flag in flags if not _TIMING.fullmatch(flag)]:
-        raise SimulatorError(f"unknown flag ({unknown[0]})")
     if name in arithmetic.OPERATIONS:
         return [arithmetic.arithmetic(operands, name, words, i) for i in repeats]
     if stem in ("mov", "cov"):
