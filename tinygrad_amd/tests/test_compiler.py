@@ -260,7 +260,7 @@ def test_division_and_roots_are_correctly_rounded_over_all_exponents(arch, dtype
         assert_array_equal(Tensor(a).sqrt().numpy(), np.sqrt(a))
 
 
-LANES = "barriers", "exchanges", "tensor-cores/rows"
+LANES = "barriers", "exchanges", "tensor-cores/rows", "max-with-nans"
 test_lanes_meet_on_each_chip = conformance_test(
     *(f"SIM+AMD::{arch}" for arch in [*SIMULATED, *WAVE64]), quick=True, only=LANES
 )

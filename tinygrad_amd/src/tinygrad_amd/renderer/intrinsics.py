@@ -43,8 +43,8 @@ def exchange(chip: Chip, flip: int) -> list[Call]:
     if flip & 16:
         same_lanes = 0x76543210, 0xFEDCBA98
         steps.append(Call("permlanex16", (0, VALUE, *same_lanes, False, True)))
-    # LLVM 22 would sink a last permlane64 into a branch that not all lanes take, but never a DPP.
-    return steps if flip == 16 else [*steps, _dpp(_ROW_XMASK + flip % 16)]
+    # LLVM would sink a last permlane into a branch that not all lanes take, but never a DPP.
+    return [*steps, _dpp(_ROW_XMASK + flip % 16)]
 
 
 def matrix_call(node: UOp) -> tuple[Call, DType]:

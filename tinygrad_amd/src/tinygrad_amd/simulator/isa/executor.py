@@ -135,7 +135,7 @@ class Executor:
 
         x, y, z = coordinates(items if per_group == 1 else all_items, dispatch.workgroup)
         axes = dispatch.rsrc2 >> 11 & 3  # TIDIG_COMP_CNT
-        waves.v[0] = x | (y << 10 if axes > 0 else 0) | (z << 20 if axes > 1 else 0)
+        waves.v[0] = (x | y * (axes > 0) << 10 | z * (axes > 1) << 20).astype(np.uint32)
         count = dispatch.rsrc2 >> 1 & 31  # USER_SGPR
         for number, word in enumerate(dispatch.user_data[:count]):
             waves.s[number] = np.array([[word]], np.uint32)

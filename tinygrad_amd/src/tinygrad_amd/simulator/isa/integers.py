@@ -33,12 +33,11 @@ def truth_table(table: int) -> Callable[[Array, Array, Array], Array]:
     """The function whose result for bits a, b and c is bit `4a + 2b + c` of `table`."""
 
     def apply(a: Array, b: Array, c: Array) -> Array:
-        result = np.zeros((1, 1), a.dtype)
+        result: Array = np.zeros((1, 1), a.dtype)
         for row in range(8):
             if table >> row & 1:
-                result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (
-                    c if row & 1 else ~c
-                )
+                x, y, z = (bits if row & bit else ~bits for bits, bit in ((a, 4), (b, 2), (c, 1)))
+                result = result | x & y & z
         return result
 
     return apply
