@@ -30,13 +30,16 @@ from tinycore.ir.loops import (
 )
 from tinycore.ir.ops import Ops, RangeKind
 from tinycore.ir.target import Tile
-from tinycore.ir.uop import Size, UOp, as_node, const
+from tinycore.ir.uop import TRUE, Size, UOp, as_node, const
 from tinycore.schedule.movement import flatten
+from tinycore.symbolic.affine import affine
 from tinycore.symbolic.bounds import highest, lowest
 from tinycore.symbolic.simplify import simplify
 from tinycore.symbolic.sizes import canonical, ceil_div, clamp, maximum, minimum, product
 
 _PRODUCTS = (Ops.MUL, Ops.DOT)
+
+_HINTS_IN_A_STEP = 2  # more would hold up the arithmetic
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,12 @@ class Blocks:
             meaning[loop], flat = flat % size, flat // size
         return meaning | {self._loops[self._cut]: self._start + flat}
 
+    def holds(self, flat: UOp, tile: int) -> UOp:
+        """Whether a position in a tile of this length is in the block."""
+        whole = product(map(size_of, self._loops[self._cut :]))
+        exact = isinstance(whole, int) and whole % tile == self.capacity % tile == 0
+        return TRUE if exact else flat < self.length
+
     def sweep(self) -> tuple[list[UOp], dict[UOp, UOp], UOp]:
         """New ranges over one block, what each old range is in them, and the flat position."""
         loops = [self._nest.new_range(size) for size in self._sizes]
@@ -161,7 +170,12 @@ class Blocking(NamedTuple):
     prefetch: bool = False
     """With rows outside and the left operand in place: ask for each strip of it one strip ahead."""
     stream: bool = False
-    """With the right operand packed: ask for its next block, a little in each step of a tile."""
+    """Ask for the right operand's next block, a little in each step of a tile.
+
+    It must be packed, or a LOAD that is contiguous along the columns.
+    """
+    finish_in_registers: bool = False
+    """With the whole depth in one block: apply the rest of the kernel to each tile as it is done."""
 
 
 class Staged(NamedTuple):
@@ -211,13 +225,19 @@ class _Panel:
         return load(self._ready, self._position(at, k))
 
 
-def _prefetch(nest: LoopNest, next_strip: UOp, row: UOp, k: UOp, tile_column: UOp) -> UOp:
-    """Each tile of a row asks for its share of the cache lines of the LOAD `next_strip`."""
-    line = 64 // next_strip.dtype.itemsize
-    share = -(-extent([k]) // line // extent([tile_column]))
-    own_row, step = nest.new_range(size_of(row), RangeKind.UNROLL), nest.new_range(share)
-    position = substitute(next_strip.src[1], {row: own_row, k: (tile_column * share + step) * line})
-    return end(UOp(Ops.PREFETCH, void, (next_strip.src[0], position)), step, own_row)
+def _ask_for_next_strip(element: UOp, row: UOp, k: UOp, tile_column: UOp) -> UOp:
+    """The prefetch in one step of a tile. `element` is the LOAD of the next strip at (`row`, `k`).
+
+    The tiles along a strip share out the rows of the next.
+    """
+    count = extent([tile_column]) if tile_column.op is Ops.RANGE else 1
+    each = 1 << (-(-extent([row]) // count) - 1).bit_length()
+    position = element.src[1]
+    if affine(position).terms.get(row) == size_of(k):  # the rows follow each other with no gap
+        meaning = {row: tile_column * each, k: k * each}
+    else:
+        meaning = {row: as_node(minimum(tile_column * each + k % each, extent([row]) - 1))}
+    return UOp(Ops.PREFETCH, void, (element.src[0], substitute(position, meaning)))
 
 
 def streaming(packed: UOp, ahead: UOp, step: UOp, tiles: int, width: int) -> UOp:
@@ -229,6 +249,48 @@ def streaming(packed: UOp, ahead: UOp, step: UOp, tiles: int, width: int) -> UOp
     buffer = packed.src[0]
     hint = UOp(Ops.PREFETCH, void, (buffer, ahead + step * -(-width // tiles)))
     return packed.with_src((after(buffer, hint), *packed.src[1:]))
+
+
+def _ask_for_next_panel(
+    operand: UOp,
+    columns: Blocks,
+    depth: Blocks,
+    k: UOp,
+    around: Sequence[UOp],
+    tiles: Sequence[UOp],
+) -> UOp:
+    """The prefetches for step `k` of one of the `tiles` that read a panel of the LOAD `operand`.
+
+    The next panel is that of the next iteration of the innermost loop `around` that moves it.
+    """
+    line, counts = 64 // operand.dtype.itemsize, [extent([x]) for x in tiles]
+    lines, number = -(-columns.capacity // line), as_node(flatten(tiles, counts))
+    each = -(-lines // math.prod(counts))
+    first = number * each if each > 1 else number * lines // math.prod(counts)
+    start = simplify(substitute(operand.src[1], columns.at(const(0)) | depth.at(const(0))))
+    moving = [loop for loop in around if loop in ranges_of(start)]
+    distance = substitute(start, {loop: loop + 1 for loop in moving[-1:]}) - start
+    hints = []
+    for own in range(min(each, _HINTS_IN_A_STEP)):
+        column = as_node(minimum(first + own, lines - 1)) * line
+        position = substitute(operand.src[1], columns.at(column) | depth.at(k)) + distance
+        hints.append(UOp(Ops.PREFETCH, void, (operand.src[0], position)))
+    return group(*hints)
+
+
+def _finished(found: Contraction, total: UOp, meaning: dict[UOp, UOp], inside: UOp) -> UOp:
+    """The rest of the kernel for one element, which does nothing unless it is `inside`."""
+    body = found.nest.src[0]
+    accesses = toposort(body, lambda x: () if x is found.total or x.op is Ops.AFTER else x.src)
+    masked = {x for x in accesses if x.op in (Ops.LOAD, Ops.STORE)}
+    new = {found.total: total, **meaning}
+    for node in accesses:
+        src = tuple([new.get(x, x) for x in node.src])
+        if node.op is Ops.AFTER:
+            new[node] = substitute(node, meaning)
+        elif node not in new:
+            new[node] = node.with_src((*src[:-1], src[-1] & inside) if node in masked else src)
+    return new[body]
 
 
 def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
@@ -243,6 +305,7 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     lane = nest.new_range(tile.columns, RangeKind.VECTOR)
     k = nest.new_range(depth.length)
     i, j = tile_row * tile.rows + row, tile_column * tile.columns + lane
+    order = (tile_row, tile_column) if blocking.rows_outside else (tile_column, tile_row)
 
     panels = []
     if blocking.right_is_packed:
@@ -260,9 +323,19 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     else:
         panels.append(_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False))
         right = panels[-1].element(j, k)
+        if blocking.stream:
+            sharing = [*(() if depth.outer else rows.outer), *order]
+            around = [*found.batch, *columns.outer, *depth.outer]
+            real = [loop for loop in sharing if loop.op is Ops.RANGE]
+            hints = _ask_for_next_panel(found.right, columns, depth, k, around, real)
+            right = right.with_src((after(right.src[0], hints), *right.src[1:]))
     if blocking.left is Packing.NONE:
         # Spare rows of the last tile repeat the last real one.
         left = substitute(found.left, rows.at(as_node(minimum(i, rows.length - 1))) | depth.at(k))
+        if blocking.prefetch and k.op is row.op is Ops.RANGE:
+            ahead = simplify(substitute(found.left, rows.at(i + tile.rows) | depth.at(k)))
+            hint = _ask_for_next_strip(ahead, row, simplify(k), tile_column)
+            left = left.with_src((after(left.src[0], hint), *left.src[1:]))
     else:
         by_rows = blocking.left is Packing.ALONG_DEPTH
         panels.append(_Panel(nest, found.left, rows, depth, tile.rows, by_rows))
@@ -276,11 +349,15 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     pinned = after(sums, *depth.outer)
     if depth.outer:
         partial += (as_node(sum(depth.outer)) > 0).where(load(pinned, i * pitch + j), 0)
-    order = (tile_row, tile_column) if blocking.rows_outside else (tile_column, tile_row)
-    tiles = end(store(pinned, i * pitch + j, partial), row, lane)
-    if blocking.prefetch and tile_column.op is k.op is Ops.RANGE:
-        ahead = substitute(found.left, rows.at(i + tile.rows) | depth.at(k))
-        tiles = group(_prefetch(nest, ahead, row, k, tile_column), tiles)
+    at_once = blocking.finish_in_registers and not depth.outer
+    if at_once:
+        inside = rows.holds(i, tile.rows) & columns.holds(j, tile.columns)
+        tiles = end(_finished(found, partial, rows.at(i) | columns.at(j), inside), row, lane)
+    else:
+        tiles = end(store(pinned, i * pitch + j, partial), row, lane)
+    if at_once:
+        nest.replace(found.nest, simplify(end(end(tiles, *order), *block_loops)))
+        return Staged(block_loops, tuple([panel.loops for panel in panels]))
     summed = after(sums, end(end(tiles, *order), *depth.outer))
 
     (row_loops, row_meaning, i), (column_loops, column_meaning, j) = rows.sweep(), columns.sweep()
