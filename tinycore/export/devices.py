@@ -7,6 +7,7 @@ import math
 from tinycore.backend.contract import DeviceError
 from tinycore.backend.device_spec import DeviceSpec
 from tinycore.export.header import Header
+from tinycore.ir.target import ImageLimits
 from tinycore.runtime import selection
 from tinycore.runtime.buffer import Buffer
 from tinycore.runtime.command_list import CommandList
@@ -43,6 +44,10 @@ def require_able(device: str, header: Header, file: str) -> None:
             "buffers in a kernel": (program.buffer_count, target.max_buffers or math.inf),
         }
         lacking += [f"{count} {what}" for what, (count, most) in limits.items() if count > most]
+        for x in program.images:
+            most = target.images or ImageLimits(0, 0)
+            if x.width > most.max_width or x.height > most.max_height or x.pitch % most.pitch_bytes:
+                lacking.append(f"an image of {x.width} by {x.height} with a pitch of {x.pitch}")
         if (largest := target.max_grid) is not None:
             if len(program.grid) > len(largest) or any(map(int.__gt__, program.grid, largest)):
                 lacking.append(f"a grid of {program.grid}")

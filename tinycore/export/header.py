@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tinycore.backend.contract import Command, Copy, Launch, Program, Slot
 from tinycore.export import sizes
 from tinycore.ir.dtype import DType, dtypes
+from tinycore.ir.image import LANES, Image
 
 ROLES = ("argument", "changed argument", "fresh", "constant", "state", "workspace")
 """Buffers are in this order but for the first two, which mix. The last three outlive a call."""
@@ -69,6 +70,15 @@ def _span(record: Any, key: str, data: memoryview) -> memoryview:
     raise ValueError(f"{key!r} is not a span of the file")
 
 
+def _image(record: Any) -> Image:
+    slot, width, height, pitch = (_count(record, key) for key in Image._fields[:4])
+    name = _field(record, "dtype", str)
+    _need(name in ("float16", "float32"), "an image is of neither float16 nor float32")
+    dtype = dtypes.float16 if name == "float16" else dtypes.float32
+    _need(height > 0 < width * LANES * dtype.itemsize <= pitch, "an image's size is out of range")
+    return Image(slot, width, height, pitch, dtype, _field(record, "written", bool))
+
+
 def _program(record: Any, data: memoryview) -> Program:
     types = _field(record, "scalar_types", list, str)
     grid, workgroup = (tuple(_field(record, key, list, int)) for key in ("grid", "workgroup"))
@@ -85,6 +95,7 @@ def _program(record: Any, data: memoryview) -> Program:
         workgroup,
         _count(record, "scratch_bytes"),
         _count(record, "shared_bytes"),
+        tuple(map(_image, _field(record, "images", list, dict) if "images" in record else ())),
     )
 
 
@@ -137,6 +148,10 @@ def _command(record: Any, header: Header, is_setup: bool) -> Command:
         x.kind == "f" for x in program.scalar_types
     ]
     _need(fits and len(slots) == program.buffer_count, f"{program.name} takes other arguments")
+    for image in program.images:
+        _need(image.slot < len(slots), "an image is not one of its program's buffers")
+        room = header.buffers[slots[image.slot].number].nbytes - slots[image.slot].offset
+        _need(image.height * image.pitch <= room, "an image does not fit its buffer")
     return Launch(number, tuple(slots), tuple(scalars))
 
 

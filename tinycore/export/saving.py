@@ -164,6 +164,7 @@ class _Export:
             "workgroup": program.workgroup,
             "scratch_bytes": program.scratch_bytes,
             "shared_bytes": program.shared_bytes,
+            "images": [x._asdict() | {"dtype": x.dtype.name} for x in program.images],
         }
 
     def sizes(self, given: Sequence[Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tinycore.backend.contract import (
@@ -26,6 +26,7 @@ from tinycore.ir.text import to_text
 from tinycore.ir.uop import Size, UOp, as_node
 from tinycore.options import options
 from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.constant_steps import steps_on_constants
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.devices.null import RememberingDevice
 from tinycore.runtime.origins import plan_origins
@@ -88,10 +89,15 @@ class CommandList:
         }
         if sum(fixed[slot].nbytes for slot in constants) > MAX_PACKED_BYTES:
             constants.clear()
+        early = steps_on_constants(steps, temporaries, constants)
+        steps = [step for step in steps if step.buffers[0] not in early]
         steps = merge_updates(steps, self._device.compiler.target.max_buffers)
-        split = split_steps(device, steps, temporaries, constants)
-        self._packed_from = [fixed[slot] for slot in sorted(split.sources)]
+        others = {slot: nbytes for slot, nbytes in temporaries.items() if slot not in early}
+        split = split_steps(device, steps, others, {*constants, *early})
+        packing = [*early.values(), *split.packing]
+        self._packed_from = {x: fixed[x] for run in packing for x in run.buffers if x in constants}
         self._packed_at: list[int] | None = None
+        fixed |= {slot: Buffer(device, temporaries[slot]) for slot in early}
         fixed |= {slot: Buffer(device, nbytes) for slot, nbytes in split.packed.items()}
         self._steps = split.steps
         self._memory = plan_memory(self._steps, split.temporaries)
@@ -100,7 +106,7 @@ class CommandList:
         self._fixed = {self._slot(slot).number: buffer.region for slot, buffer in fixed.items()}
         self._programs: dict[Kernel, Program] = {}
         self._commands = [self._command(step) for step in self._steps]
-        self._packing = [(step, self._command(step)) for step in split.packing]
+        self._packing = [(step, self._command(step)) for step in packing]
         self._replay = None
         if isinstance(self._device, Replays):
             self._replay = self._device.record(self._commands, self._fixed)
@@ -179,9 +185,11 @@ class CommandList:
             buffer.writes += 1
         for slot in self._written:
             buffers[slot].writes += 1
-        if self._packing and (counts := [x.writes for x in self._packed_from]) != self._packed_at:
-            self._one_by_one(self._packing, regions, scalars, watch)
-            self._packed_at = counts
+        if self._packing:
+            counts = [x.writes for x in self._packed_from.values()]
+            if counts != self._packed_at:
+                self._one_by_one(self._stale_packing(counts), regions, scalars, watch)
+                self._packed_at = counts
         if watch and isinstance(self._device, TimesReplays):
             spans = self._device.timed_replay(self._commands, self._fixed, regions, scalars)
             for run, (start, end) in zip((x for x in self._steps if isinstance(x, Run)), spans):
@@ -200,6 +208,15 @@ class CommandList:
         GlobalCounters.kernel_count += self._kernel_count
         GlobalCounters.global_ops += flops
         GlobalCounters.global_mem += traffic
+
+    def _stale_packing(self, counts: Sequence[int]) -> Iterator[tuple[Step, Command]]:
+        """The steps that read a constant which was written since they last ran."""
+        before = self._packed_at
+        changed = {x for x, new, old in zip(self._packed_from, counts, before or ()) if new != old}
+        for step, command in self._packing:
+            if before is None or not changed.isdisjoint(step.buffers):
+                changed.add(step.buffers[0])
+                yield step, command
 
     def _one_by_one(
         self,

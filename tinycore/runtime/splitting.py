@@ -26,8 +26,6 @@ class SplitSteps(NamedTuple):
     """Each fills a workspace from constants alone, and need only run when one of those changes."""
     packed: dict[int, int]
     """The bytes of those workspaces."""
-    sources: set[int]
-    """The constants that they read."""
 
 
 def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split | None:
@@ -45,7 +43,7 @@ def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split |
 def split_steps(
     device: str, steps: Sequence[Step], temporaries: Mapping[int, int], constants: Collection[int]
 ) -> SplitSteps:
-    result = SplitSteps([], dict(temporaries), [], {}, set())
+    result = SplitSteps([], dict(temporaries), [], {})
     slots = itertools.count(-1, -1)
     shared: dict[tuple[object, ...], int] = {}  # a weight that is used twice is packed once
     for step in steps:
@@ -63,7 +61,6 @@ def split_steps(
         else:
             shared[key] = workspace
             result.packed[workspace] = split.workspace_bytes
-            result.sources.update(step.buffers[i] for i in read)
             given = (slot if i in read else workspace for i, slot in enumerate(step.buffers))
             result.packing.append(Run(split.first, (workspace, *given), ()))
         result.steps.append(Run(split.second, (*step.buffers, workspace), step.scalars))

@@ -12,6 +12,7 @@ from tinycore.options import Context
 from tinycore.runtime.selection import canonical_name
 from tinycore.testing import (
     control,
+    images,
     matrices,
     memory,
     models,
@@ -37,10 +38,11 @@ LEVELS = {
     "reductions": reductions.CHECKS,
     "tiles": tiles.CHECKS,
     "jit": replays.CHECKS,
+    "images": images.CHECKS,
     "models": models.CHECKS,
 }
 # Settings of the caller's that would change what the checks do.
-_PLAIN = Context(JIT=1, CHECK=0, BEAM=0, JITBEAM=0, NO_GRAD=0, TRAINING=0)
+_PLAIN = Context(JIT=1, CHECK=0, BEAM=0, JITBEAM=0, IMAGE=0, NO_GRAD=0, TRAINING=0)
 subject_named = functools.cache(Subject)
 
 

@@ -10,6 +10,7 @@ import pyopencl as cl
 from tinycore.backend import (
     C_OPS,
     GPUCompiler,
+    ImageLimits,
     LinearKernel,
     LoopNest,
     Ops,
@@ -32,6 +33,7 @@ _GPU = Target(
     shared_bytes=32 << 10,
     access_bytes=16,
     max_buffers=48,
+    images=ImageLimits(8192, 8192),  # the least that OpenCL 1.2 allows
     row_bytes=32 << 10,
 )
 # A core runs the work items of a workgroup one after another, and saves all their registers at each
@@ -74,6 +76,9 @@ def target_for(device: cl.Device, arch: str) -> Target:
             target.max_workgroup, device.max_work_group_size, device.max_work_item_sizes[0]
         ),
         shared_bytes=min(target.shared_bytes, device.local_mem_size - _RESERVED_BYTES),
+        images=ImageLimits(device.image2d_max_width, device.image2d_max_height)
+        if device.image_support
+        else None,
         # A quarter of the arguments' bytes is left for scalars.
         max_buffers=min(device.max_parameter_size, 1024) * 3 // 4 // _BUFFER_BYTES,
     )

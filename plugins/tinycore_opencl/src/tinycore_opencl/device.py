@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import threading
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from tinycore.backend import CachingAllocator, Compiler, Device, DeviceError, Program, Region
+from tinycore.backend import CachingAllocator, Compiler, Device, DeviceError, Image, Program, Region
 
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -30,6 +31,7 @@ class Loaded(NamedTuple):
     kernel: cl.Kernel
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
+    images: tuple[Image, ...]
 
 
 class OpenCLDevice(Device):
@@ -123,15 +125,39 @@ class OpenCLDevice(Device):
                 f"items, and it needs {items}"
             )
         scalars = [np.dtype(dtype.name) for dtype in program.scalar_types]
-        kernel.set_scalar_arg_dtypes([None, np.dtype(np.uint64)] * program.buffer_count + scalars)
+        images = {image.slot for image in program.images}
+        buffers = (
+            [None] if x in images else [None, np.dtype(np.uint64)]
+            for x in range(program.buffer_count)
+        )
+        kernel.set_scalar_arg_dtypes([*itertools.chain(*buffers), *scalars])
         first, *others = program.grid or (1,)
-        return Loaded(kernel, (first * items, *others), (items, *[1] * len(others)))
+        return Loaded(kernel, (first * items, *others), (items, *[1] * len(others)), program.images)
+
+    def _copy_texels(
+        self, to: cl.MemoryObject, source: cl.MemoryObject, image: Image, offset: int
+    ) -> None:
+        """OpenCL takes the buffer's rows to have no gaps, and so does this device's `Target`."""
+        size = image.width, image.height
+        cl.enqueue_copy(self._queue, to, source, offset=offset, origin=(0, 0), region=size)
+
+    def _image_of(self, image: Image, region: Region) -> cl.Image:
+        """A copy, since OpenCL 1.2 cannot make an image that shares a buffer's memory."""
+        channels = cl.channel_type.HALF_FLOAT if image.dtype.bits == 16 else cl.channel_type.FLOAT
+        texels = cl.ImageFormat(cl.channel_order.RGBA, channels)
+        made = cl.create_image(
+            self._context, cl.mem_flags.READ_WRITE, texels, (image.width, image.height)
+        )
+        self._copy_texels(made, region.handle, image, region.offset)
+        return made
 
     def _enqueue(
         self, loaded: Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
     ) -> cl.Event:
-        kernel, whole, local = loaded
-        arguments = [part for region in buffers for part in region]
+        kernel, whole, local, images = loaded
+        copies = {x.slot: self._image_of(x, buffers[x.slot]) for x in images}
+        given = ([copies[slot]] if slot in copies else x for slot, x in enumerate(buffers))
+        arguments = list(itertools.chain(*given))
         with self._lock:  # a kernel object holds its arguments
             event = kernel(
                 self._queue, whole, local, *arguments, *scalars, allow_empty_ndrange=True
@@ -141,6 +167,10 @@ class OpenCLDevice(Device):
                 if self._milestone is not None:
                     self._milestone.wait()
                 self._milestone = event
+        for image in (x for x in images if x.written):
+            self._copy_texels(
+                buffers[image.slot].handle, copies[image.slot], image, buffers[image.slot].offset
+            )
         return event
 
     def launch(

@@ -27,6 +27,11 @@ _TYPES = {
 }
 _MASKS = {dtype.bits: dtype for dtype in dtypes.sints}
 _WIDEST_VECTOR = 16
+_TEXEL = dtypes.float32.vec(4)
+_SAMPLER = (
+    "__constant sampler_t zero_border = "
+    "CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;"
+)
 
 
 def _suffix(dtype: DType) -> str:
@@ -49,12 +54,12 @@ class OpenCLRenderer(CRenderer):
 
     def signature(self, parameters: Sequence[str]) -> str:
         count = self.kernel.buffer_count
+        buffers, images = list(parameters[:count]), {image.slot for image in self.kernel.images}
         for number, declaration in enumerate(parameters[:count]):
-            pointer = declaration.rpartition("*")[0]
-            self.emit(f"{declaration} = ({pointer}*)(memory{number} + offset{number});")
-        buffers = [
-            f"__global char *memory{number}, ulong offset{number}" for number in range(count)
-        ]
+            if number not in images:
+                pointer = declaration.rpartition("*")[0]
+                self.emit(f"{declaration} = ({pointer}*)(memory{number} + offset{number});")
+                buffers[number] = f"__global char *memory{number}, ulong offset{number}"
         items = math.prod(loop.src[0].arg for loop in self.kernel.workgroup)
         return (
             f"__kernel __attribute__((reqd_work_group_size({items}, 1, 1)))\n"
@@ -69,6 +74,19 @@ class OpenCLRenderer(CRenderer):
 
     def barrier(self, unfinished: int | None) -> None:
         self.emit("barrier(CLK_LOCAL_MEM_FENCE);")
+
+    # Images.
+
+    def image_parameter(self, name: str, written: bool) -> str:
+        return f"__{'write' if written else 'read'}_only image2d_t {name}"
+
+    def read_image(self, image: str, x: str, y: str) -> Sequence[str]:
+        self.declare(_SAMPLER)
+        texel = self.assign(_TEXEL, f"read_imagef({image}, zero_border, (int2)({x}, {y}))")
+        return [self.lane(texel, _TEXEL, number) for number in range(_TEXEL.lanes)]
+
+    def write_image(self, image: str, x: str, y: str, scalars: Sequence[str]) -> str:
+        return f"write_imagef({image}, (int2)({x}, {y}), {self.pack(scalars, _TEXEL)});"
 
     # Expressions.
 
