@@ -64,7 +64,7 @@ def coalesce(graph: UOp, target: Target) -> UOp:
             return pack(src)
         if node.op is not Ops.GROUP:
             return node.with_src(src)
-        joined = {}
+        joined: dict[UOp, UOp] = {}
         for run in runs_of(src, Ops.STORE, target.access_bytes):
             buffer, start, _, mask = run[0].src
             whole = run[0].with_src((buffer, start, pack([x.src[2] for x in run]), mask))

@@ -34,7 +34,7 @@ def pack(scalars: Sequence[UOp]) -> UOp:
     if len(scalars) == 1:
         return first
     if all(x.op is Ops.SHUFFLE and x.src == first.src for x in scalars):
-        return shuffle(*first.src, [x.arg[0] for x in scalars])
+        return shuffle(first.src[0], first.src[1], [x.arg[0] for x in scalars])
     if first.op is Ops.CONST and all(x is first for x in scalars):
         return broadcast(first, len(scalars))
     return UOp(Ops.PACK, first.dtype.vec(len(scalars)), tuple(scalars))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tinycore.ir.graph import toposort
 from tinycore.ir.loops import close_like, kind_of, make_range, size_of
@@ -22,7 +22,7 @@ from tinycore.symbolic.sizes import product
 CLOSERS = (Ops.END, Ops.FOLD)
 
 
-def replace_ranges(graph: UOp, changes: dict[UOp, tuple[Size, Sequence[UOp]]]) -> UOp:
+def replace_ranges(graph: UOp, changes: Mapping[UOp, tuple[Size, Sequence[UOp]]]) -> UOp:
     """Give each range of `changes` (the index that stands for it, the ranges to close instead)."""
     new: dict[UOp, UOp] = {}
     for node in toposort(graph):

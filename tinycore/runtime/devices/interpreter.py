@@ -30,7 +30,7 @@ _NO_VALUE = frozenset({Ops.PARAM, Ops.SCRATCH, Ops.SHARED, Ops.IMAGE, Ops.AFTER,
 
 
 def _widened(x: Array, lanes: int) -> Array:
-    return np.broadcast_to(x, (len(x), lanes))
+    return x if x.shape[1] == lanes else np.broadcast_to(x, (len(x), lanes))
 
 
 def _count(loops: Iterable[UOp]) -> int:

@@ -19,7 +19,7 @@ def _places(layout: Layout) -> tuple[Array, Array]:
 
 def _matrices(layout: Layout, fragments: Array, wide: type) -> Array:
     rows, columns = _places(layout)
-    held = fragments.reshape(-1, *rows.shape).astype(wide)
+    held: Array = fragments.reshape(-1, *rows.shape).astype(wide)
     whole: Array = np.zeros((len(held), rows.max() + 1, columns.max() + 1), wide)
     whole[:, rows, columns] = held
     return whole

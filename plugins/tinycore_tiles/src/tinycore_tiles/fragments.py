@@ -234,7 +234,7 @@ class FragmentEngine(Engine):
             self._carried[-1].append((tile, starts, tile.contents))
 
     def end_loop(self) -> None:
-        carried, updates, unchanged = self._carried.pop(), [], {}
+        carried, updates, unchanged = self._carried.pop(), [], dict[UOp, UOp]()
         for tile, starts, carries in carried:
             if tile.contents is carries:
                 unchanged |= {carries[at]: x for at, x in starts.items()}

@@ -18,7 +18,7 @@ _BANK_OFFSET = round_up(qmd.QMD_BYTES, qmd.QMD_ALIGNMENT)
 class KernelProgram(HCQProgram):
     def __init__(self, program: Program, cubin: Cubin, gpu: GPU) -> None:
         start = _BANK_OFFSET + cubin.parameter_offset
-        offsets, end, _ = ArgumentLayout.natural(program, start)
+        offsets, end = ArgumentLayout.natural(program, start)[:2]
         super().__init__(program, ArgumentLayout(offsets, round_up(end, 256), qmd.QMD_ALIGNMENT))
         self.cubin, self._gpu, self.address = cubin, gpu, 0
         self._fields = qmd.LAYOUTS[gpu.generation.qmd_version]
