@@ -37,14 +37,6 @@ class LLVMGPURenderer(LLVMRenderer):
     def workgroup_op(self, node: UOp) -> str | None:
         """Emit a BARRIER, FETCH, EXCHANGE, LOAD_MATRIX or MMA. Returns the name of any result."""
 
-    def native(self, node: UOp) -> str | None:
-        """Emit any other node in the target's own way, and return its name or "". None declines."""
-        return None
-
-    def value(self, node: UOp) -> str:
-        """The name of a value that has been rendered."""
-        return self._values[node].name
-
     def address(self, buffer: UOp, position: UOp) -> str:
         """Emit a pointer to one element. Returns it with its type, as an operand is written."""
         kind, element = self.pointer_types[buffer_of(buffer).op], _in_memory(buffer.dtype)
@@ -82,8 +74,6 @@ class LLVMGPURenderer(LLVMRenderer):
         self._guarded(node, lambda: self.lines.append(line))
 
     def _instruction(self, node: UOp) -> _Value:
-        if (name := self.native(node)) is not None:
-            return _Value(node.dtype, name)
         if node.op in _WORKGROUP_OPS:
             return _Value(node.dtype, self.workgroup_op(node) or "")
         return _Value(node.dtype, "") if node.op is Ops.PREFETCH else super()._instruction(node)

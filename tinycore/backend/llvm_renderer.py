@@ -123,6 +123,25 @@ class LLVMRenderer(ABC):
     def before_loop(self, loop: Loop) -> None:  # noqa: B027
         """Emit anything that should come just before `loop`."""
 
+    def native(self, node: UOp) -> str | None:
+        """Emit a node in the target's own way, and return its name or "". None declines."""
+        return None
+
+    def carried_type(self, dtype: DType) -> str:
+        """The type of a loop's carry, for a target that holds some values in another form."""
+        return llvm_type(dtype)
+
+    def value(self, node: UOp) -> str:
+        """The name of a value that has been rendered."""
+        return self._values[node].name
+
+    def compute(self, op: Ops, dtype: DType, *operands: tuple[DType, str]) -> str:
+        """Emit a CAST or an arithmetic op on values, given by type and name, that are no nodes."""
+        values = [_Value(*operand) for operand in operands]
+        if op is Ops.CAST:
+            return self._cast(values[0], dtype).name
+        return self._arithmetic(op, dtype, *values).name
+
     def declare(self, declaration: str) -> None:
         """Add a line, once, outside the function."""
         self._declarations[declaration] = None
@@ -422,7 +441,8 @@ class LLVMRenderer(ABC):
         self.lines.append(f"  br i1 {again}, label %{name}, label %{name}.done")
         nexts = [following, *(self._values[value] for _, value in loop.updates)]
         phis = [
-            f"phi {llvm_type(new.dtype)} [{start.name}, %{before}], [{new.name}, %{self._block}]"
+            f"phi {self.carried_type(new.dtype)} "
+            f"[{start.name}, %{before}], [{new.name}, %{self._block}]"
             for start, new in zip([_constant(0, counter), *starts], nexts)
         ]
         self.lines[phis_at:phis_at] = [f"  %{name}.{i} = {phi}" for i, phi in enumerate(phis)]
@@ -434,6 +454,8 @@ class LLVMRenderer(ABC):
         for item in block:
             if isinstance(item, Loop):
                 self._render_loop(item)
+            elif (name := self.native(item)) is not None:
+                self._values[item] = _Value(item.dtype, name)
             else:
                 self._values[item] = self._instruction(item)
 

@@ -61,6 +61,11 @@ def after(buffer: UOp, *earlier: UOp) -> UOp:
     return UOp(Ops.AFTER, buffer.dtype, (buffer, *earlier)) if earlier else buffer
 
 
+def prefetch(buffer: UOp, position: UOp, box: tuple[int, int, int] | None = None) -> UOp:
+    """A hint, to go in an `after`. Its `box` is the bytes in a row, the rows, and their pitch."""
+    return UOp(Ops.PREFETCH, void, (buffer, position), box)
+
+
 def buffer_of(pointer: UOp) -> UOp:
     """The PARAM, SCRATCH or SHARED under any AFTERs, or under an IMAGE."""
     while pointer.op is Ops.AFTER or pointer.op is Ops.IMAGE:
