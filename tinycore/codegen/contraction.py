@@ -293,30 +293,6 @@ def _finished(found: Contraction, total: UOp, meaning: dict[UOp, UOp], inside: U
     return new[body]
 
 
-def _streamed(
-    found: Contraction,
-    blocking: Blocking,
-    right: UOp,
-    blocks: tuple[Blocks, Blocks],
-    loops: tuple[UOp, UOp],
-    sharing: Sequence[UOp],
-) -> UOp:
-    """`right`, prefetching the next block. `sharing` counts the tiles that read one strip."""
-    (columns, depth), (tile_column, k), width = blocks, loops, blocking.tile.columns
-    counts = [extent([x]) if x.op is Ops.RANGE else 1 for x in sharing]
-    tile, tiles = flatten(sharing, counts), math.prod(counts)
-    is_last = as_node(sum(size_of(x) - 1 - x for x in depth.outer)) < 1
-    (buffer, position, _), j = found.right.src, tile_column * width
-    if blocking.right_is_packed:
-        ahead = substitute(position, columns.at(j) | depth.at(const(0))) + depth.length * width
-        ahead += is_last.where(const((columns.capacity - width) * extent(found.depth)), 0)
-        return streaming(right, ahead, tile * depth.length + k, tiles, width)
-    j += tile * width // tiles + is_last.where(const(columns.capacity), 0)
-    k += is_last.where(as_node(depth.length - extent(found.depth)), depth.capacity)
-    hint = UOp(Ops.PREFETCH, void, (buffer, substitute(position, columns.at(j) | depth.at(k))))
-    return right.with_src((after(right.src[0], hint), *right.src[1:]))
-
-
 def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     """Block a contraction, pack it and tile it. A panel is packed again only when it changes."""
     tile, dtype = blocking.tile, found.total.dtype
@@ -334,12 +310,19 @@ def stage(nest: LoopNest, found: Contraction, blocking: Blocking) -> Staged:
     panels = []
     if blocking.right_is_packed:
         right = substitute(found.right, columns.at(j) | depth.at(k))
+        if blocking.stream:
+            start = columns.at(tile_column * tile.columns) | depth.at(const(0))
+            ahead = substitute(found.right.src[1], start) + depth.length * tile.columns
+            is_last = as_node(sum(size_of(x) - 1 - x for x in depth.outer)) < 1
+            others = (columns.capacity - tile.columns) * extent(found.depth)
+            sharing = [*(() if depth.outer else rows.outer), tile_row]
+            counts = [extent([x]) if x.op is Ops.RANGE else 1 for x in sharing]
+            step = flatten(sharing, counts) * depth.length + k
+            ahead += is_last.where(const(others), 0)
+            right = streaming(right, ahead, step, math.prod(counts), tile.columns)
     else:
         panels.append(_Panel(nest, found.right, columns, depth, tile.columns, by_rows=False))
         right = panels[-1].element(j, k)
-    if blocking.stream:
-        sharing = [*(() if depth.outer else rows.outer), tile_row]
-        right = _streamed(found, blocking, right, (columns, depth), (tile_column, k), sharing)
         if blocking.stream:
             sharing = [*(() if depth.outer else rows.outer), *order]
             around = [*found.batch, *columns.outer, *depth.outer]
