@@ -160,7 +160,7 @@ def _overlaps_packing(nest: LoopNest, found: Contraction, tile: Tile, target: Ta
     if not plain or _runs_along(right, found.columns) < tile.columns:
         return False
     far = trips(right) * right.dtype.itemsize > target.cache_bytes[1] // 2
-    return far and bool(nest.choose("prefetch right", rows <= _TYPICAL_BLOCK, 0, 1))
+    return far and bool(nest.choose("prefetch right", rows <= _FEW_ROWS, 0, 1))
 
 
 def _finishes_in_registers(found: Contraction, tile: Tile, block: int, target: Target) -> bool:
