@@ -26,7 +26,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 
 # The modules of tinycore/tensor/ whose methods each topic lists.
 TOPICS = {
-    "Data and devices": ["storage", "host", "protocols", "disk", "sharded"],
+    "Data and devices": ["storage", "host", "protocols", "disk", "sharded", "interchange"],
     "Creation": ["creation"],
     "Random numbers": ["random_state", "random"],
     "Casts": ["casts"],

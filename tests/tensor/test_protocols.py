@@ -71,7 +71,7 @@ def test_numpy_reads_a_tensor_as_an_array(device):
     assert_array_equal(np.sqrt(Tensor(GRID)), np.sqrt(GRID), strict=True)
     assert_array_equal(GRID[Tensor([1])], GRID[[1]], strict=True)
     with pytest.raises(ValueError, match="without a copy"):
-        np.asarray(Tensor(GRID), copy=False)
+        np.asarray(Tensor(GRID), np.int8, copy=False)
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "mod", "pow", "lt", "ge", "eq"])

@@ -18,6 +18,7 @@ from tinycore.backend.contract import (
     Region,
     Replay,
     Replays,
+    SharesHostMemory,
     Slot,
     TimesLaunches,
     TimesReplays,
@@ -53,16 +54,17 @@ from tinycore.codegen.stages import block_rows, find_stages, row_loops
 from tinycore.codegen.winograd import Window, find_window, winograd
 from tinycore.codegen.words import in_words
 from tinycore.ir.dtype import DType, dtypes
-from tinycore.ir.graph import toposort
+from tinycore.ir.graph import substitute, toposort
 from tinycore.ir.image import Image
-from tinycore.ir.loops import buffer_of, kind_of, ranges_of, size_of
+from tinycore.ir.loops import after, buffer_of, kind_of, prefetch, ranges_of, size_of
 from tinycore.ir.ops import TRANSCENDENTAL, Ops, RangeKind
 from tinycore.ir.target import REQUIRED_OPS, Dot, ImageLimits, Target, Tile
 from tinycore.ir.tensor_core import Layout, TensorCore
 from tinycore.ir.uop import UOp
-from tinycore.options import options
+from tinycore.options import options, set_options
 from tinycore.schedule.kernel import Kernel
 from tinycore.symbolic.bounds import bounds
+from tinycore.symbolic.simplify import simplify
 
 __all__ = [
     "Allocation",
@@ -111,6 +113,7 @@ __all__ = [
     "Replay",
     "Replays",
     "Signal",
+    "SharesHostMemory",
     "Slot",
     "Split",
     "TLSFAllocator",
@@ -123,6 +126,7 @@ __all__ = [
     "UOp",
     "Window",
     "accumulate_in_memory",
+    "after",
     "block_rows",
     "bounds",
     "buffer_of",
@@ -143,15 +147,19 @@ __all__ = [
     "options",
     "own_nodes",
     "pack_right",
+    "prefetch",
     "ranges_of",
     "row_loops",
     "scratch_layout",
+    "set_options",
     "shared_layout",
+    "simplify",
     "size_of",
     "source_fingerprint",
     "split_fold",
     "stage",
     "stride_of",
+    "substitute",
     "toposort",
     "winograd",
 ]

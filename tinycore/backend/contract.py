@@ -201,6 +201,18 @@ class MapsHostMemory(Protocol):
 
 
 @runtime_checkable
+class SharesHostMemory(MapsHostMemory, Protocol):
+    """A device whose memory is the host's, both ways. Otherwise DLPack copies.
+
+    Once it has synchronized, the host sees what it wrote; and it sees what the host has written.
+    """
+
+    def host_address(self, region: Region) -> int:
+        """Where the host finds `region`, for as long as its handle is held and not freed."""
+        ...
+
+
+@runtime_checkable
 class TimesLaunches(Protocol):
     """A device with a clock of its own. Otherwise the core synchronizes and uses the host's."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -16,12 +17,20 @@ from tinycore.runtime.placement import Layout
 from tinycore.runtime.selection import DeviceName, open_device
 
 _serials = itertools.count()
+sharers: dict[int, int] = {}
+"""By the serial of each buffer that other libraries can reach, in how many ways they can."""
+
+
+def _stop_sharing(serial: int) -> None:
+    sharers[serial] -= 1
+    if not sharers[serial]:
+        del sharers[serial]
 
 
 class Buffer:
-    """`readonly` memory is never written, so any number of tensors can share it."""
+    """We never write `readonly` memory. Unless it is shared, any number of tensors can have it."""
 
-    __slots__ = ("_owner", "device", "nbytes", "readonly", "region", "serial", "writes")
+    __slots__ = ("_owner", "_writes", "device", "nbytes", "readonly", "region", "serial")
 
     def __init__(
         self, device: DeviceName, nbytes: int, mapped: Region | None = None, readonly: bool = False
@@ -29,8 +38,7 @@ class Buffer:
         self._owner = None
         self.device, self.nbytes, self.readonly = device, nbytes, readonly
         self.serial = next(_serials)
-        self.writes = 0
-        """Goes up whenever the contents change, so that a packed copy can tell it is stale."""
+        self._writes = 0
         if mapped is None:
             owner = open_device(device)
             mapped = Region(owner.allocate(nbytes))
@@ -44,9 +52,30 @@ class Buffer:
             self._owner.free(self.region.handle, self.nbytes)
 
     @property
+    def writes(self) -> int:
+        """Goes up whenever the contents may have changed, so a packed copy can tell it is stale."""
+        seen = self._writes
+        self._writes += self.serial in sharers
+        return seen
+
+    @writes.setter
+    def writes(self, count: int) -> None:
+        self._writes = count
+
+    def share_with(self, holder: object) -> None:
+        """Note that another library may read and write it for as long as `holder` lives."""
+        self._writes += 1
+        sharers[self.serial] = sharers.get(self.serial, 0) + 1
+        weakref.finalize(holder, _stop_sharing, self.serial).atexit = False
+
+    @property
+    def is_shared(self) -> bool:
+        return self.serial in sharers
+
+    @property
     def is_volatile(self) -> bool:
         """Whether another library or process may write it, unseen by `writes`."""
-        return self._owner is None and not self.readonly
+        return self.is_shared or (self._owner is None and not self.readonly)
 
     @staticmethod
     def holding(device: DeviceName, memory: memoryview, constant: bool = False) -> Buffer:

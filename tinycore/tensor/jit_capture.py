@@ -22,7 +22,15 @@ from tinycore.tensor.jit_arguments import Arguments, map_leaves
 from tinycore.tensor.realize import make_writable, preserve, realize, scalar_value
 from tinycore.tensor.sharding.layouts import layout_of
 from tinycore.tensor.storage import Storage
-from tinycore.tensor.trace import JitError, Ran, RanOnGroup, ScalarSource, Trace, Transferred
+from tinycore.tensor.trace import (
+    Called,
+    JitError,
+    Ran,
+    RanOnGroup,
+    ScalarSource,
+    Trace,
+    Transferred,
+)
 from tinycore.tensor.value import Value
 
 Place = int | Storage
@@ -217,7 +225,7 @@ class Capture:
         sizes = {serial: nbytes for serial, (_, nbytes) in trace.made.items()}
         self._segments = [
             group[0]
-            if isinstance(group[0], Transferred)
+            if isinstance(group[0], Transferred | Called)
             else _group_segment(group[0], self._fixed)
             if isinstance(group[0], RanOnGroup)
             else _segment([x for x in group if isinstance(x, Ran)], given, self._fixed, sizes)
@@ -266,13 +274,12 @@ class Capture:
         rebound = dict(zip(self._bindings, arguments.bindings))
         buffers = {serial: make() for serial, make in self._allocations.items()}
         for place in self._written:
-            _next_version(inputs[place] if isinstance(place, int) else place)
+            next_version(inputs[place] if isinstance(place, int) else place)
         for serial, number in self._input_of.items():
             buffers[serial] = inputs[number]._value.buffer  # type: ignore[assignment]
         for segment in self._segments:
-            if isinstance(segment, Transferred):
-                destination, origin = (buffers.get(x) or self._fixed[x] for x in segment.buffers)
-                destination.copy_from(origin)
+            if not isinstance(segment, _Segment):
+                segment.run([buffers.get(x) or self._fixed[x] for x in segment.buffers])
                 continue
             scalars = [
                 scalar_value(rebound.get(x, x) if isinstance(x, UOp) else x)
@@ -336,8 +343,8 @@ class Capture:
         }
 
 
-def _next_version(tensor: Storage) -> None:
-    """Ready a tensor to be overwritten by a replay."""
+def next_version(tensor: Storage) -> None:
+    """Ready a tensor to be overwritten unseen, as by a replay."""
     make_writable(tensor._value)
     old = weakref.ref(tensor._value)
     tensor._adopt(Value(tensor._shape, tensor._dtype, tensor._device, buffer=tensor._value.buffer))

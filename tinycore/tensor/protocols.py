@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from tinycore.ir.dtype import dtype_named
-from tinycore.ir.numbers import Array, storage_type
+from tinycore.ir.numbers import storage_type
 from tinycore.ir.uop import UOp
 from tinycore.runtime.buffer import Buffer
 from tinycore.runtime.selection import canonical_name
@@ -28,11 +28,6 @@ class Protocols(Hashing):
 
     # Above NumPy's own, so that `array * tensor` and `np.float32(2) * tensor` are left to us.
     __array_priority__ = 1000
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("a tensor cannot be read as an array without a copy")
-        return np.asarray(self.numpy(), dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """`np.mean(tensor)` and the like work on a copy, and give NumPy's result."""

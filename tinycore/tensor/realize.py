@@ -256,7 +256,8 @@ def _transfer(value: Value) -> list[Value]:
 
 def _share_if_constant(value: Value) -> None:
     buffer = _seen_through_reshapes(value).buffer
-    if buffer is not None and buffer.readonly and value.home is None and recorder() is None:
+    is_constant = buffer is not None and buffer.readonly and not buffer.is_shared
+    if buffer is not None and is_constant and value.home is None and recorder() is None:
         value.settle(buffer)
 
 

@@ -11,10 +11,11 @@ from tinycore.ir.ops import Ops
 from tinycore.ir.shape import Shape, shape_of, write
 from tinycore.ir.uop import UOp
 from tinycore.options import options
-from tinycore.runtime.buffer import Buffer
+from tinycore.runtime.buffer import Buffer, sharers
 from tinycore.runtime.selection import DeviceName
 from tinycore.tensor.checking import check
 from tinycore.tensor.realize import make_writable, realize
+from tinycore.tensor.sharing import apart_from_aliases, keep_up
 from tinycore.tensor.trace import active_trace, recorder
 from tinycore.tensor.value import Value
 
@@ -25,6 +26,23 @@ class ViewStep(NamedTuple):
     op: Ops
     sizes: tuple[UOp, ...]
     arg: Any
+
+    @property
+    def repeats(self) -> bool:
+        """Whether several elements of the view may be one in memory."""
+        return self.op is Ops.EXPAND and not isinstance(self, DistinctStep)
+
+
+class DistinctStep(ViewStep):
+    """One of a chain that, as a whole, is known to reach no element twice."""
+
+
+def steps_between(source: UOp, node: UOp) -> tuple[ViewStep, ...]:
+    steps = []
+    while node is not source:
+        steps.append(ViewStep(node.op, node.src[1:], node.arg))
+        node = node.src[0]
+    return tuple(steps[::-1])
 
 
 def apply_steps(node: UOp, steps: Sequence[ViewStep]) -> UOp:
@@ -72,6 +90,8 @@ class Storage:
         self._node = value.node
         if not value.is_view and (trace := active_trace.get()) is not None:
             trace.born[id(self)] = self
+        if sharers:
+            keep_up(value)
         return self
 
     @classmethod
@@ -109,11 +129,7 @@ class Storage:
 
     def _view(self, node: UOp) -> Self:
         """A tensor that aliases this one, from a chain of movement ops on its `uop`."""
-        steps, source = [], self.uop
-        while node is not source:
-            steps.append(ViewStep(node.op, node.src[1:], node.arg))
-            node = node.src[0]
-        return self._view_by(tuple(steps[::-1]))
+        return self._view_by(steps_between(self.uop, node))
 
     def _view_by(self, steps: tuple[ViewStep, ...]) -> Self:
         view = self._holding(self._view_value(steps))
@@ -211,6 +227,8 @@ class Storage:
         if self._views:
             for view in self._views.values():
                 view._node = None
+        if sharers:
+            keep_up(value)
 
     def _writable_buffer(self) -> Buffer | None:
         value = self._value
@@ -229,7 +247,10 @@ class Storage:
         if self._requires_grad or not keep_history:
             node = UOp(Ops.DETACH, node.dtype, (node,))
         value = self._result(node, others)
-        value.home = self._writable_buffer()
+        home = self._writable_buffer()
+        if home is not None and home.is_shared:
+            value = apart_from_aliases(value, self._value, home)
+        value.home = home
         self._adopt(value)
         if (trace := active_trace.get()) is not None:
             trace.changed[id(self)] = self
@@ -237,7 +258,7 @@ class Storage:
     def _write(self, node: UOp, *others: Storage, keep_history: bool = False) -> Self:
         """Replace the elements by `node`, a graph over `others` with this shape and dtype."""
         root, steps = self._root, self._steps_from_root
-        if any(step.op is Ops.EXPAND for step in steps):
+        if any(step.repeats for step in steps):
             raise RuntimeError(
                 f"cannot write to this view of shape {self._shape}: it is expanded, so several of "
                 "its elements are one in memory; write to a .clone() of it"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tinycore.tensor.sharded import Sharded
+from tinycore.tensor.interchange import Interchange
 
 
-class Tensor(Sharded):
+class Tensor(Interchange):
     """An array whose operations are recorded, and are compiled and run when a result is needed."""
 
     __slots__ = ()

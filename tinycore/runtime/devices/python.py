@@ -104,6 +104,9 @@ class PythonDevice(Device):
     def map(self, memory: memoryview) -> Array:
         return np.frombuffer(memory, np.uint8)
 
+    def host_address(self, region: Region) -> int:
+        return region.handle.ctypes.data + region.offset
+
     def copy_in(self, destination: Region, source: memoryview) -> None:
         _bytes_at(destination)[: source.nbytes] = self.map(source)
 

@@ -110,6 +110,9 @@ class CPUDevice(Device):
     def map(self, memory: memoryview) -> _Mapped:
         return _Mapped(memory)
 
+    def host_address(self, region: Region) -> int:
+        return _address(region)
+
     def copy_in(self, destination: Region, source: memoryview) -> None:
         ctypes.memmove(_address(destination), _Mapped(source).address, source.nbytes)
 
