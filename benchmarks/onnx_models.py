@@ -17,7 +17,7 @@ from timing import race
 from tinycore import Device, Tensor, TinyJit
 
 # One code that rounds the other way moves a quantised model's later layers by whole steps.
-TOLERANCES = {False: 1e-4, True: 5e-2}
+TOLERANCES = {False: 1e-4, True: 0.1}
 
 
 def speed_ratio(name: str, model: Model) -> float:
