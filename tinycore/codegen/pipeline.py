@@ -19,6 +19,7 @@ from tinycore.codegen.unroll import unroll
 from tinycore.codegen.vectors import vectorize
 from tinycore.ir.image import images_of
 from tinycore.ir.loops import is_scheduled
+from tinycore.ir.observers import Passes
 from tinycore.ir.spec import Level, verify
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
@@ -27,18 +28,20 @@ from tinycore.schedule.image_positions import images_as_buffers
 from tinycore.schedule.kernel import Kernel
 
 
-def _checked(graph: UOp, level: Level, after: str) -> UOp:
-    if options().SPEC:
-        verify(graph, level, after)
-    return graph
-
-
 def lower(
     kernel: Kernel,
     target: Target,
     schedule: Callable[[LoopNest], None],
     choices: Mapping[str, int] | None = None,
 ) -> LinearKernel:
+    passes = Passes("program", kernel.graph)
+
+    def checked(graph: UOp, level: Level, after: str) -> UOp:
+        if options().SPEC:
+            verify(graph, level, after)
+        passes.done(after, graph)
+        return graph
+
     nest, has_images = LoopNest(kernel.graph, choices), bool(images_of(kernel.graph))
     if has_images and target.images is None:  # as when the host computes another device's weights
         nest.graph, has_images = images_as_buffers(nest.graph), False
@@ -46,15 +49,17 @@ def lower(
         schedule_images(nest, target)
     elif not is_scheduled(kernel.graph):
         schedule(nest)
-    graph = _checked(nest.graph, Level.KERNEL, "the target's schedule")
-    graph = _checked(fit_launch(graph, target), Level.KERNEL, "fitting the launch")
-    graph = _checked(peel(graph, nest.peeled), Level.KERNEL, "peel")
-    graph = _checked(make_carries(graph), Level.KERNEL, "carries")
-    graph = _checked(unroll(graph), Level.KERNEL, "unroll")
+    graph = checked(nest.graph, Level.KERNEL, "the target's schedule")
+    graph = checked(fit_launch(graph, target), Level.KERNEL, "fitting the launch")
+    graph = checked(peel(graph, nest.peeled), Level.KERNEL, "peel")
+    graph = checked(make_carries(graph), Level.KERNEL, "carries")
+    graph = checked(unroll(graph), Level.KERNEL, "unroll")
     if has_images:
-        graph = _checked(access_texels(graph), Level.KERNEL, "texels")
-    graph = _checked(coalesce(graph, target), Level.KERNEL, "coalesce")
-    graph = _checked(choose_index_widths(vectorize(graph), target), Level.PROGRAM, "vectors")
-    graph = _checked(use_dots(graph, target), Level.PROGRAM, "dots")
-    graph = _checked(decompose(graph, target), Level.PROGRAM, "decompose")
-    return linearize(graph, kernel.name, kernel.buffer_count, kernel.variables)
+        graph = checked(access_texels(graph), Level.KERNEL, "texels")
+    graph = checked(coalesce(graph, target), Level.KERNEL, "coalesce")
+    graph = checked(choose_index_widths(vectorize(graph), target), Level.PROGRAM, "vectors")
+    graph = checked(use_dots(graph, target), Level.PROGRAM, "dots")
+    graph = checked(decompose(graph, target), Level.PROGRAM, "decompose")
+    linear = linearize(graph, kernel.name, kernel.buffer_count, kernel.variables)
+    passes.done("linearize")
+    return linear

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
+from tinycore.ir.observers import observers
 from tinycore.ir.pattern import PatternMatcher, Rule
 from tinycore.ir.uop import UOp
 
 MAX_NESTED_REWRITES = 10_000
 """How often the result of a rule may itself be rewritten before it counts as endless."""
-
-match_observers: list[Callable[[str, Rule, UOp, UOp], None]] = []
-"""Called with (rewrite's name, rule, before, after). The plugin registry fills it."""
 
 
 class RewriteLoopError(RuntimeError):
@@ -25,6 +24,19 @@ def _loop_error(name: str, rules: list[Rule], node: UOp) -> RewriteLoopError:
     return RewriteLoopError(f"rewrite {name!r} never ends at {node!r}; rules: {', '.join(names)}")
 
 
+def _observed(
+    matcher: PatternMatcher, name: str, report: Callable[..., None]
+) -> Callable[[UOp, object], tuple[Rule, UOp] | None]:
+    def first_match(node: UOp, ctx: object) -> tuple[Rule, UOp] | None:
+        start = time.perf_counter()
+        if (match := matcher.first_match(node, ctx)) is not None:
+            end = time.perf_counter()
+            report(name=name, rule=match[0], before=node, after=match[1], start=start, end=end)
+        return match
+
+    return first_match
+
+
 def graph_rewrite(
     root: UOp, matcher: PatternMatcher, ctx: object = None, *, name: str, remember: bool = False
 ) -> UOp:
@@ -36,6 +48,8 @@ def graph_rewrite(
     done: dict[UOp, UOp] = {}
     waiting_for: dict[UOp, UOp] = {}  # a node -> the node whose result will be its own
     applied: list[Rule] = []
+    report = observers.on_rewrite
+    first_match = matcher.first_match if report is None else _observed(matcher, name, report)
     stack = [root]
     while stack:
         node = stack[-1]
@@ -56,11 +70,9 @@ def graph_rewrite(
                 stack += reversed(unfinished)
                 continue
             result = node.with_src(tuple([done[src] for src in node.src]))
-            if result is node and (match := matcher.first_match(node, ctx)) is not None:
+            if result is node and (match := first_match(node, ctx)) is not None:
                 rule, result = match
                 applied.append(rule)
-                for observe in match_observers:
-                    observe(name, rule, node, result)
             if result is not node:
                 if len(waiting_for) > MAX_NESTED_REWRITES:
                     raise _loop_error(name, applied, node)

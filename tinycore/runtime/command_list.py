@@ -18,10 +18,10 @@ from tinycore.backend.contract import (
     Replays,
     Slot,
     TimesLaunches,
-    TimesReplays,
 )
 from tinycore.ir.dtype import index
 from tinycore.ir.graph import substitute
+from tinycore.ir.observers import observers
 from tinycore.ir.text import to_text
 from tinycore.ir.uop import Size, UOp, as_node
 from tinycore.options import options
@@ -30,7 +30,7 @@ from tinycore.runtime.constant_steps import steps_on_constants
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.devices.null import RememberingDevice
 from tinycore.runtime.origins import plan_origins
-from tinycore.runtime.plugins import manager
+from tinycore.runtime.profiling import Profile, cost_of
 from tinycore.runtime.programs import load_kernel
 from tinycore.runtime.selection import open_device
 from tinycore.runtime.splitting import split_steps
@@ -45,7 +45,6 @@ from tinycore.symbolic.sizes import evaluate
 Scalars = Sequence[int | float]
 MAX_PACKED_BYTES = 256 << 20
 """Packed weights are a second copy, so a list with more constants than this packs as it goes."""
-_on_launch = manager.hook.tinycore_on_launch
 
 
 class Listing(NamedTuple):
@@ -122,6 +121,7 @@ class CommandList:
             for what in ("flops", "traffic")
         )
         self._source_shown = False
+        self._profile: Profile | None = None
 
     def _in_own_scalars(self, size: Size, variables: Sequence[UOp], scalars: Sequence[int]) -> UOp:
         renamed = {}
@@ -149,7 +149,10 @@ class CommandList:
         order = {slot: None for step in self._steps for slot in step.buffers}
         numbers = {slot: number for number, slot in enumerate(order)}
         steps = (renumbered(step, numbers.__getitem__) for step in self._steps)
-        return [(step.kernel.graph, *step[1:]) if isinstance(step, Run) else step for step in steps]
+        return [
+            (step.kernel.graph, step.buffers, step.scalars) if isinstance(step, Run) else step
+            for step in steps
+        ]
 
     def listing(self) -> Listing:
         def plain(step: Step, command: Command) -> Command:
@@ -180,7 +183,7 @@ class CommandList:
         if self._memory.offsets:  # even if they are all empty, the commands name the arena
             arena = Buffer(self.device_name, self._memory.nbytes)
             regions.append(arena.region)
-        watch = options().DEBUG >= 2 or bool(_on_launch.get_hookimpls())
+        watch = options().DEBUG >= 2 or observers.on_run or observers.on_launch
         for buffer in self._written_fixed:
             buffer.writes += 1
         for slot in self._written:
@@ -188,15 +191,14 @@ class CommandList:
         if self._packing:
             counts = [x.writes for x in self._packed_from.values()]
             if counts != self._packed_at:
-                self._one_by_one(self._stale_packing(counts), regions, scalars, watch)
+                self._pack(list(self._stale_packing(counts)), regions, bool(watch))
                 self._packed_at = counts
-        if watch and isinstance(self._device, TimesReplays):
-            spans = self._device.timed_replay(self._commands, self._fixed, regions, scalars)
-            for run, (start, end) in zip((x for x in self._steps if isinstance(x, Run)), spans):
-                self._report(run, [scalars[i] for i in run.scalars], end - start)
-            self._source_shown |= options().DEBUG >= 3
-        elif watch or self._replay is None:
-            self._one_by_one(zip(self._steps, self._commands), regions, scalars, watch)
+        if watch:
+            self._profile = self._profile or self._profile_of(self._steps, self._commands)
+            self._watch(self._profile, regions, scalars)
+        elif self._replay is None:
+            for command in self._commands:
+                self._submit(command, regions, scalars)
         else:
             self._replay(regions, scalars)
         for handle, origin in origins:
@@ -218,44 +220,54 @@ class CommandList:
                 changed.add(step.buffers[0])
                 yield step, command
 
-    def _one_by_one(
-        self,
-        work: Iterable[tuple[Step, Command]],
-        regions: Sequence[Region],
-        scalars: Scalars,
-        watch: bool,
-    ) -> None:
-        def region(slot: Slot) -> Region:
-            base = self._fixed.get(slot.number) or regions[slot.number]
-            return Region(base.handle, base.offset + slot.offset)
+    def _pack(self, stale: list[tuple[Step, Command]], regions: list[Region], watch: bool) -> None:
+        steps, commands = [step for step, _ in stale], [command for _, command in stale]
+        if watch and stale:
+            return self._watch(self._profile_of(steps, commands), regions, ())
+        for command in commands:
+            self._submit(command, regions, ())
 
-        for step, command in work:
-            if isinstance(command, Copy):
-                self._device.copy(
-                    region(command.destination), region(command.source), command.nbytes
-                )
-                continue
-            arguments = list(map(region, command.buffers)), [scalars[i] for i in command.scalars]
-            if watch and isinstance(step, Run):
-                self._report(step, arguments[1], self._timed_launch(command, *arguments))
-            else:
-                self._device.launch(command.loaded, *arguments)
-        self._source_shown |= options().DEBUG >= 3
+    def _regions(self, slots: Iterable[Slot], regions: Sequence[Region]) -> list[Region]:
+        bases = ((self._fixed.get(number) or regions[number], offset) for number, offset in slots)
+        return [Region(base.handle, base.offset + offset) for base, offset in bases]
 
-    def _timed_launch(self, launch: Launch, regions: Sequence[Region], scalars: Scalars) -> float:
-        if isinstance(self._device, TimesLaunches):
-            return self._device.timed_launch(launch.loaded, regions, scalars)
+    def _submit(self, command: Command, regions: Sequence[Region], scalars: Scalars) -> None:
+        if isinstance(command, Copy):
+            destination, source = self._regions(command[:2], regions)
+            self._device.copy(destination, source, command.nbytes)
+        else:
+            own = [scalars[i] for i in command.scalars]
+            self._device.launch(command.loaded, self._regions(command.buffers, regions), own)
+
+    def _timed(self, command: Command, regions: Sequence[Region], scalars: Scalars) -> float:
+        if isinstance(command, Launch) and isinstance(self._device, TimesLaunches):
+            buffers = self._regions(command.buffers, regions)
+            own = [scalars[i] for i in command.scalars]
+            return self._device.timed_launch(command.loaded, buffers, own)
         self._device.synchronize()
         started = time.perf_counter()
-        self._device.launch(launch.loaded, regions, scalars)
+        self._submit(command, regions, scalars)
         self._device.synchronize()
         return time.perf_counter() - started
+
+    def _profile_of(self, steps: Sequence[Step], commands: Sequence[Command]) -> Profile:
+        device = self.device_name, self._device
+        return Profile(device, steps, commands, self._fixed, self._programs)
+
+    def _watch(self, profile: Profile, regions: Sequence[Region], scalars: Scalars) -> None:
+        spans = profile.run(regions, scalars, lambda x: self._timed(x, regions, scalars))
+        if options().DEBUG >= 2 or observers.on_launch is not None:
+            for step, (start, end) in zip(profile.steps, spans):
+                if isinstance(step, Run):
+                    self._report(step, [scalars[i] for i in step.scalars], end - start)
+            self._source_shown |= options().DEBUG >= 3 and profile is self._profile
 
     def _report(self, run: Run, scalars: Scalars, seconds: float) -> None:
         kernel, debug = run.kernel, options().DEBUG
         program = self._programs[kernel]
         GlobalCounters.time_sum_s += seconds
-        _on_launch(device=self.device_name, program=program, seconds=seconds)
+        if observers.on_launch is not None:
+            observers.on_launch(device=self.device_name, program=program, seconds=seconds)
         if debug >= 3 and not self._source_shown:
             print(
                 to_text(kernel.graph), *[program.source] * (debug >= 4), sep="\n", file=sys.stderr
@@ -263,13 +275,11 @@ class CommandList:
             if debug >= 4 and isinstance(compiler := self._device.compiler, Disassembles):
                 print(compiler.disassemble(program), file=sys.stderr)
         if debug >= 2:
-            values = {
-                x: int(value) for x, value in zip(kernel.variables, scalars) if x.dtype is index
-            }
+            flops, traffic = cost_of(kernel, scalars)
             giga = 1e9 * max(seconds, 1e-9)
             print(
                 f"{self.device_name} {kernel.name:<36} {seconds * 1e6:10.1f} us "
-                f"{evaluate(kernel.flops, values) / giga:8.1f} GFLOPS "
-                f"{evaluate(kernel.traffic, values) / giga:7.1f} GB/s",
+                f"{flops / giga:8.1f} GFLOPS "
+                f"{traffic / giga:7.1f} GB/s",
                 file=sys.stderr,
             )

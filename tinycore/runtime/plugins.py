@@ -7,17 +7,12 @@ import re
 from typing import NamedTuple
 
 import importlib_metadata
-import pluggy
 
 from tinycore.backend.contract import CONTRACT_VERSION, Backend, DeviceError
-from tinycore.backend.hooks import Hooks
-from tinycore.ir.rewrite import match_observers
+from tinycore.backend.hooks import manager
 
 BACKENDS, OTHERS = "tinycore.backends", "tinycore.plugins"
 _FIRST_FIELDS = re.compile(r"\AMetadata-Version: .*\nName: (\S+)\nVersion: (\S+)\n")
-
-manager = pluggy.PluginManager("tinycore")
-manager.add_hookspecs(Hooks)
 
 
 class Entry(NamedTuple):
@@ -49,10 +44,6 @@ def entries(group: str) -> tuple[Entry, ...]:
 _entry_points = functools.cache(importlib_metadata.entry_points)
 
 
-def _observe_match(*event: object) -> None:
-    manager.hook.tinycore_on_rewrite(**dict(zip(("name", "rule", "before", "after"), event)))
-
-
 @functools.cache
 def _import(entry: Entry) -> object:
     """The registered plugin, or the DeviceError that says why there is none."""
@@ -62,8 +53,6 @@ def _import(entry: Entry) -> object:
             manager.register(plugin, f"{entry.package}:{entry.point.value}")
     except (Exception, SystemExit) as error:
         return DeviceError(f"{entry.package} failed to load: {type(error).__name__}: {error}")
-    if manager.hook.tinycore_on_rewrite.get_hookimpls() and not match_observers:
-        match_observers.append(_observe_match)
     return plugin
 
 
@@ -71,6 +60,12 @@ def load_other_plugins() -> dict[Entry, str]:
     """Import the plugins that are not back ends. Returns the reason for each that failed."""
     loaded = {entry: _import(entry) for entry in entries(OTHERS)}
     return {entry: str(error) for entry, error in loaded.items() if isinstance(error, DeviceError)}
+
+
+@functools.cache
+def start() -> None:
+    load_other_plugins()
+    manager.hook.tinycore_start()
 
 
 def _missing(name: str) -> DeviceError:

@@ -17,6 +17,7 @@ from tinycore.codegen.errors import TargetError
 from tinycore.codegen.pipeline import lower
 from tinycore.ir.dtype import dtype_named, dtypes, index
 from tinycore.ir.image import Image
+from tinycore.ir.observers import Passes, observers
 from tinycore.ir.ops import Ops
 from tinycore.ir.text import to_text
 from tinycore.ir.uop import UOp
@@ -46,7 +47,11 @@ def compile_kernel(kernel: Kernel, compiler: Compiler, choices: Choices | None =
     if kernel.buffer_count > (most := compiler.target.max_buffers or kernel.buffer_count):
         raise TargetError(f"gives a kernel at most {most} buffers, not {kernel.buffer_count}")
     linear = lower(kernel, compiler.target, compiler.schedule, choices)
+    passes = Passes("program")
     source = compiler.render(linear)
+    passes.done("render", source)
+    binary = compiler.compile(source)
+    passes.done("compile")
     used = {node.arg[0]: node.dtype for node in linear.instructions() if node.op is Ops.VARIABLE}
     scalar_types = [
         used.get(x.arg[0], dtypes.int64 if x.dtype is index else x.dtype) for x in kernel.variables
@@ -58,7 +63,7 @@ def compile_kernel(kernel: Kernel, compiler: Compiler, choices: Choices | None =
     return Program(
         kernel.name,
         source,
-        compiler.compile(source),
+        binary,
         kernel.buffer_count,
         tuple(scalar_types),
         sizes(linear.grid),
@@ -92,9 +97,23 @@ def _cached_program(kernel: Kernel, device: str, beam: int) -> Program:
     signature = f"{kernel.buffer_count} {[(x.arg, x.dtype) for x in kernel.variables]}"
     code = f"{source_fingerprint(*_LOWERING)} {compiler.fingerprint} {beam}"
     key = "\n".join([code, compiler.target.key(), signature, to_text(kernel.graph)])
-    if (payload := disk_cache.read(key)) is not None:
-        return _unpack(payload)
     started = time.perf_counter()
+
+    def reported(program: Program, cached: bool) -> Program:
+        if observers.on_compile is not None:
+            observers.on_compile(
+                device=device,
+                compiler=compiler,
+                kernel=kernel,
+                program=program,
+                cached=cached,
+                start=started,
+                end=time.perf_counter(),
+            )
+        return program
+
+    if observers.on_rewrite is None and (payload := disk_cache.read(key)) is not None:
+        return reported(_unpack(payload), True)
     build = functools.partial(compile_kernel, kernel, compiler)
     program = beam_search(kernel, device, beam, build) if beam else build()
     if options().DEBUG >= 1:
@@ -103,7 +122,7 @@ def _cached_program(kernel: Kernel, device: str, beam: int) -> Program:
             file=sys.stderr,
         )
     disk_cache.write(key, _pack(program))
-    return program
+    return reported(program, False)
 
 
 def load_kernel(kernel: Kernel, device_name: str) -> Loaded:

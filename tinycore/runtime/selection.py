@@ -77,6 +77,7 @@ def _best_device() -> str:
 
 @functools.lru_cache(1024)
 def _canonical(text: str | None, default: str) -> str:
+    plugins.start()
     spec = DeviceSpec.parse(text or default or _best_device())
     if default and not (spec.interface or spec.renderer or spec.arch or spec.path):
         chosen = DeviceSpec.parse(default)
@@ -121,7 +122,7 @@ def open_device(name: str) -> contract.Device:
             raise DeviceError(f"this takes one device, not the {len(name)} of {name}")
         with _opening:
             if name not in _opened:
-                plugins.load_other_plugins()
+                plugins.start()
                 spec = DeviceSpec.parse(name)
                 # NULL+X and PYTHON+X are those devices with X's compiler.
                 stand_in = spec.interface in ("NULL", REFERENCE)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tinycore.codegen.splits import Split, buffers_read
 from tinycore.ir.image import images_of
 from tinycore.ir.loops import is_scheduled
+from tinycore.ir.observers import Passes
 from tinycore.lru import LRU
 from tinycore.runtime.selection import open_device
 from tinycore.schedule.commands import Run, Step
@@ -35,7 +36,11 @@ def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split |
     if (known := _splits.get(key)) is None:
         compiler = open_device(device).compiler
         is_settled = is_scheduled(kernel.graph) or images_of(kernel.graph)
+        passes = Passes("kernel", kernel.graph)
         split = None if is_settled else compiler.split(kernel, constants)
+        if split is not None:
+            passes.done("split: first half", split.first.graph)
+            Passes("kernel", kernel.graph).done("split: second half", split.second.graph)
         known = _splits.put(key, (split,))
     return known[0]
 
@@ -55,13 +60,15 @@ def split_steps(
         workspace = next(slots)
         if not steady.issuperset(read) or step.scalars:
             result.temporaries[workspace] = split.workspace_bytes
-            result.steps.append(Run(split.first, (workspace, *step.buffers), step.scalars))
+            result.steps.append(
+                step._replace(kernel=split.first, buffers=(workspace, *step.buffers))
+            )
         elif (key := (split.first.graph, *(step.buffers[i] for i in read))) in shared:
             workspace = shared[key]
         else:
             shared[key] = workspace
             result.packed[workspace] = split.workspace_bytes
             given = (slot if i in read else workspace for i, slot in enumerate(step.buffers))
-            result.packing.append(Run(split.first, (workspace, *given), ()))
-        result.steps.append(Run(split.second, (*step.buffers, workspace), step.scalars))
+            result.packing.append(Run(split.first, (workspace, *given), (), step.sites))
+        result.steps.append(step._replace(kernel=split.second, buffers=(*step.buffers, workspace)))
     return result

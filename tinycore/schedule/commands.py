@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from tinycore.schedule.kernel import Kernel
@@ -14,6 +14,8 @@ class Run(NamedTuple):
     kernel: Kernel
     buffers: tuple[int, ...]
     scalars: tuple[int, ...]
+    sites: tuple[Hashable, ...] = ()
+    """Where in the user's code it comes from, if an observer says."""
 
 
 class Move(NamedTuple):

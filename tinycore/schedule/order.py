@@ -72,9 +72,8 @@ class _Orderer:
         self.slot_of[task.output] = slot
         if task.kernel is not None:
             buffers = (slot, *(self.slot_of[node] for node in task.inputs))
-            self.steps.append(
-                Run(task.kernel, buffers, tuple(self.scalars[x] for x in task.variables))
-            )
+            scalars = tuple(self.scalars[x] for x in task.variables)
+            self.steps.append(Run(task.kernel, buffers, scalars, task.sites))
 
 
 def order(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from tinycore.ir.observers import Passes, observers
 from tinycore.ir.ops import Ops
 from tinycore.ir.spec import Level, verify
 from tinycore.ir.target import Target
@@ -17,6 +19,7 @@ from tinycore.schedule.images import use_images
 from tinycore.schedule.order import order
 from tinycore.schedule.prepare import prepare
 from tinycore.schedule.rows import fuse_rows
+from tinycore.schedule.sites import mark_sites
 from tinycore.schedule.tasks import make_tasks
 
 
@@ -45,29 +48,41 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(
-    sink: UOp, target: Target, slot_count: int, variables: Sequence[UOp] = ()
+    sink: UOp,
+    target: Target,
+    slot_count: int,
+    variables: Sequence[UOp] = (),
+    sites: Mapping[UOp, Hashable] | None = None,
 ) -> Schedule:
     """Schedule a SINK whose arg gives the slot in which each of its first sources must end.
 
     Slots below `slot_count` are the caller's, and its PARAMs name them. A result that is a chain
     of writes into a PARAM may have that PARAM's slot. Scalars are numbered as in `variables`.
     """
-    destinations = sink.arg
+    destinations, start, passes = sink.arg, time.perf_counter(), Passes("tensor", sink)
     if options().SPEC:
         verify(sink, Level.TENSOR, "building the graph")
     sink = prepare(sink, target)
+    passes.done("prepare", sink)
     if options().SPEC:
         verify(sink, Level.TENSOR, "prepare")
     if options().IMAGE and target.images is not None:
         sink = use_images(sink, target.images, bool(options().FLOAT16))
+        passes.done("images", sink)
         if options().SPEC:
             verify(sink, Level.TENSOR, "images")
     stored = [stored_as(node) for node in sink.src]
     results, wanted = stored[: len(destinations)], stored[len(destinations) :]
     chosen = limit_buffers(choose_buffers(results), target.max_buffers)
     buffers, stages = fuse_rows(chosen, set(results), target.row_bytes, target.max_buffers)
+    passes.done("fuse")
     tasks = list(make_tasks(buffers, stages))
+    if sites:
+        mark_sites(tasks, sink, sites, target)
     scalars = {variable: number for number, variable in enumerate(variables)}
     steps, sizes, slot_of = order(tasks, results, destinations, slot_count, scalars)
     byproducts = [None if node.op is Ops.TEXELS else slot_of.pop(node, None) for node in wanted]
+    if observers.on_schedule is not None:
+        kernels = [task.kernel for task in tasks if task.kernel is not None]
+        observers.on_schedule(kernels=kernels, start=start, end=time.perf_counter())
     return Schedule(steps, sizes, byproducts)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tinycore.ir.dtype import void
 from tinycore.ir.graph import substitute, toposort
 from tinycore.ir.image import image_holding, images_of
 from tinycore.ir.loops import NOTHING, buffer_of, is_scheduled
+from tinycore.ir.observers import Passes
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import param, shape_of, write
 from tinycore.ir.spec import Level, verify
@@ -39,6 +40,7 @@ class Task:
     variables: tuple[UOp, ...] = ()
     base: UOp | None = None
     waits_for: tuple[UOp, ...] = ()
+    sites: tuple[Hashable, ...] = ()
 
     @property
     def reads(self) -> set[UOp]:
@@ -99,9 +101,12 @@ def _kernel_for(graph: UOp, buffer_count: int) -> tuple[Kernel, tuple[UOp, ...]]
     graph = substitute(graph, dict(zip(variables, own))) if variables else graph
     key = UOp(Ops.SINK, void, (graph,), (buffer_count,))
     if (kernel := _kernels.get(key)) is None:
-        loops = reshape_loops(rangeify(graph))
+        passes = Passes("kernel", graph)
+        passes.done("rangeify", loops := rangeify(graph))
+        loops = reshape_loops(loops)
         if images_of(loops) and not gains_from_images(loops):
             loops = reshape_loops(images_as_buffers(loops))
+        passes.done("reshape loops", loops)
         if options().SPEC:
             verify(loops, Level.KERNEL, "rangeify")
         kernel = _kernels.put(key, describe(loops, buffer_count, tuple(own)))

@@ -57,7 +57,8 @@ def _merge(runs: Sequence[Run]) -> Run:
             forwarded = {load(buffer, loop): x.src[2] for buffer, x in stores.items()}
             stores[stored.src[0]] = substitute(stored, forwarded)
         kernel = _merged.put(numbered, describe(end(group(*stores.values()), loop), len(slots), ()))
-    return Run(kernel, tuple(slots), ())
+    sites = dict.fromkeys(site for run in runs for site in run.sites)
+    return Run(kernel, tuple(slots), (), tuple(sites))
 
 
 def _joins(step: Run, runs: Sequence[Run], limit: int) -> bool:

@@ -7,7 +7,7 @@ becomes a kernel argument, so a new learning rate or batch offset compiles nothi
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,12 +46,15 @@ class FlatGraph:
         self.bindings: list[UOp] = []
         self.literals: list[int | bytes] = []  # a float is kept as its bytes, for NaN and -0.0
         self.number: dict[UOp, int] = {}
+        self.sites: dict[int, Hashable] = {}
         number, known = self.number, dict[Entry, int]()
         entry: Entry
         for node in nodes:
             op, arg = node.op, node.arg
             if op is Ops.DETACH or (op is Ops.VALUE and arg.buffer is None):
                 number[node] = number[node.src[0] if node.src else arg.definition]
+                if op is Ops.VALUE and arg.site is not None:
+                    self.sites.setdefault(number[node], arg.site)
                 continue
             if op is Ops.VALUE:
                 sizes = tuple([number[size] for size in arg.shape if isinstance(size, UOp)])
@@ -169,7 +172,9 @@ def _make_plan(
         group, kept = schedule_on_group(sink, device, layouts, slot_count, variables)
         return Plan(sink, variables, Schedule([], {}, []), kept, group)
     target = open_device(device).compiler.target
-    schedule = make_schedule(sink, target, slot_count, variables).keeping_byproducts(slot_count)
+    sites = {nodes[number]: site for number, site in flat.sites.items()}
+    schedule = make_schedule(sink, target, slot_count, variables, sites)
+    schedule = schedule.keeping_byproducts(slot_count)
     kept = [i for i, slot in enumerate(schedule.byproducts) if slot is not None]
     commands = CommandList(device, schedule.steps, slot_count + len(kept), schedule.temporaries)
     return Plan(sink, variables, schedule, kept, commands)
@@ -181,7 +186,7 @@ def plan_for(
     """The plan, and its scalars. `roots` are the entries of the results, then of wanted others."""
     layouts = tuple(map(layout_of, flat.inputs)) if isinstance(device, tuple) else ()
     now = options()
-    compiling = now.BEAM, now.IMAGE, now.FLOAT16
+    compiling = now.BEAM, now.IMAGE, now.FLOAT16, *flat.sites.items()
     structure = (device, layouts, tuple(flat.entries), tuple(roots), destinations, compiling)
     family = _families.get(structure) or _families.put(structure, _Family(flat.literals))
     if (plan := family.plans.get(tuple(flat.literals))) is not None:

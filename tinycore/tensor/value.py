@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from tinycore.ir.dtype import DType
+from tinycore.ir.observers import observers
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import Shape, shape_of
 from tinycore.ir.uop import UOp
@@ -43,6 +44,7 @@ class Value:
         "owner",
         "serial",
         "shape",
+        "site",
         "tracked",
         "was_computed",
     )
@@ -77,6 +79,18 @@ class Value:
         """A custom gradient, in place of its definition's."""
         self.companion: Callable[[], Value | None] | None = None
         """Computed along with this one, if it is still wanted: a gradient's loss."""
+        self.site: Hashable = None
+        """Where in the user's code it was made, if an observer says."""
+        if observers.locate is not None:
+            self.site = observers.locate()
+            self._report_buffer()
+
+    def _report_buffer(self) -> None:
+        if self.buffer is not None and observers.on_hold is not None:
+            for buffer in getattr(self.buffer, "parts", (self.buffer,)):
+                observers.on_hold(
+                    serial=buffer.serial, shape=self.shape, dtype=self.dtype, site=self.site
+                )
 
     @staticmethod
     def of(definition: UOp, device: DeviceName) -> Value:
@@ -99,6 +113,8 @@ class Value:
 
     def settle(self, buffer: Buffer) -> None:
         self.buffer, self.home, self.companion = buffer, None, None
+        if self.site is not None:
+            self._report_buffer()
         if self.is_leaf or not self.tracked:
             self.definition = self.backward = None
 

@@ -9,6 +9,7 @@ from tinycore.backend import (
     Kernel,
     LinearKernel,
     LoopNest,
+    Program,
     Split,
     compile_llvm,
     llvm_version,
@@ -38,6 +39,13 @@ class CPUCompiler(Compiler):
     def render(self, kernel: LinearKernel) -> str:
         machine = self.machine
         return CPURenderer(kernel, self.target, machine.calling_convention, machine.is_arm).render()
+
+    def disassemble(self, program: Program) -> str:
+        """LLVM's listing of the code that it generates from the program's source."""
+        machine = self.machine
+        return compile_llvm(
+            program.source, machine.triple, machine.cpu, machine.features, assembly=True
+        ).decode()
 
     def compile(self, source: str) -> bytes:
         return compile_llvm(source, self.machine.triple, self.machine.cpu, self.machine.features)

@@ -33,7 +33,7 @@ class Pool:
         entry = {name: self._code.address + offset for name, offset in image.symbols.items()}
         self._work = ctypes.CFUNCTYPE(None, *[_WORD] * 3)(entry["work"])
         self._submit = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(entry["submit"])
-        self.copy_address = entry["copy"]
+        self.copy_address, self.stamp_address = entry["copy"], entry["stamp"]
         self._state_memory = Memory(pool_code.STATE_BYTES)
         self._state = (_WORD * (pool_code.STATE_BYTES // 8)).from_address(
             self._state_memory.address

@@ -165,6 +165,17 @@ done:
   ret void
 }}
 
+; A timestamp, as a kernel. Its arguments: a clock of the system, and the two that this takes.
+define {convention} void @stamp(ptr %arguments, i64 %item, ptr %scratch) nounwind {{
+  %all = load [3 x i64], ptr %arguments
+  %clock = extractvalue [3 x i64] %all, 0
+  %first = extractvalue [3 x i64] %all, 1
+  %second = extractvalue [3 x i64] %all, 2
+  %function = inttoptr i64 %clock to ptr
+  call {convention} i32 %function(i64 %first, i64 %second)
+  ret void
+}}
+
 ; A copy, as a kernel. Its arguments: destination, source, bytes, bytes for each item, memmove.
 define {convention} void @copy(ptr %arguments, i64 %item, ptr %scratch) nounwind {{
   %all = load [5 x i64], ptr %arguments

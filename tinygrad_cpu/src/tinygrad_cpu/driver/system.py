@@ -1,4 +1,4 @@
-"""All that the driver asks of the operating system: cores, caches, memory and two C functions."""
+"""All that the driver asks of the operating system: cores, caches, memory and three C functions."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import mmap
 import os
 import platform
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_void_p
@@ -231,6 +232,24 @@ def _address_of(function: Any) -> int:
 def yield_address() -> int:
     """A C function of no arguments that lets another thread run."""
     return _address_of(_system["SwitchToThread" if sys.platform == "win32" else "sched_yield"])
+
+
+def clock_call(address: int) -> tuple[int, int, int]:
+    """A C function and two arguments, which write the time into the two int64s at `address`."""
+    if sys.platform == "win32":
+        return _address_of(_system["QueryPerformanceCounter"]), address, 0
+    # macOS rounds its other monotonic clock to microseconds.
+    clock = time.CLOCK_MONOTONIC_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC
+    return _address_of(_system["clock_gettime"]), clock, address
+
+
+def clock_units() -> tuple[float, float]:
+    """The seconds that each of those int64s counts."""
+    if sys.platform == "win32":
+        frequency = ctypes.c_int64()
+        _function(_system, "QueryPerformanceFrequency", c_int, c_void_p)(ctypes.byref(frequency))
+        return 1 / frequency.value, 0.0
+    return 1.0, 1e-9
 
 
 def memmove_address() -> int:
