@@ -119,7 +119,8 @@ def staging_for(
         if parts and items >= core.lanes and sums * dtype.itemsize <= items * _SUM_BYTES:
             step = max(panel_depth(core.factor), core.depth)
             return staging(CoreTiling(target, core, rows, columns, parts, step), left, right)
-    own_bytes = max(_SUM_BYTES, 16 * target.vector_bytes)
+    tiles = [x.rows * x.columns * dtype.itemsize for x in target.tiles if x.dtype is dtype]
+    own_bytes = max(tiles or (_SUM_BYTES, 16 * target.vector_bytes))
     fewest = own_bytes // dtype.itemsize if target.vector_bytes else 4 if sums <= 512 else 16
     items = size or min(max(sums // fewest, 1), most)
     if not items <= sums <= items * own_bytes // dtype.itemsize:
