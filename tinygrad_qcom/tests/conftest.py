@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+os.environ.setdefault("SPEC", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
@@ -17,11 +19,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def nvidia_tools():
-    """The path of ptxas."""
-    from tinygrad_nv.compiler.tools import find_tool
+def needs():
+    """Skips, or in CI fails, unless something from a system package is present."""
 
-    if not (find_tool("ptxas") and find_tool("nvdisasm")):
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("needs nvidia-cuda-nvcc and nvidia-cuda-nvdisasm")
-    return find_tool("ptxas")
+    def check(present, package):
+        if not present:
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {package}")
+
+    return check

@@ -44,6 +44,10 @@ class QCOMBackend(Backend):
             raise DeviceError(f"{spec}: QCOM's interfaces are KGSL (the default), SIM and NULL")
         if spec.index:
             raise DeviceError(f"there is no {spec}: a Snapdragon has one GPU")
+        if spec.renderer == "CL":
+            from tinygrad_qcom.driver.opencl import open_opencl
+
+            return open_opencl(spec)
         system = self._system
         if spec.interface == "SIM":
             from tinygrad_qcom.simulator.linux import SimulatedLinux

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 from tinycore.backend import (
@@ -18,11 +19,14 @@ from tinycore.backend import (
 from tinygrad_qcom.compiler import mesa
 from tinygrad_qcom.compiler.chips import DEFAULT_CHIP, Chip, chip_named
 from tinygrad_qcom.compiler.ir3 import compile_nir, require_mesa
+from tinygrad_qcom.compiler.opencl import Runtime
 from tinygrad_qcom.compiler.shader import Shader
 from tinygrad_qcom.renderer.nir import NIRRenderer
+from tinygrad_qcom.renderer.opencl import OpenCLRenderer
 from tinygrad_qcom.tensor_cores import IMAGE_TILES, REGISTER_TILES
 
 _PACKAGE = Path(__file__).parent.parent
+_MOST_TEXTURES = 16
 
 
 class AdrenoCompiler(GPUCompiler):
@@ -44,7 +48,7 @@ class AdrenoCompiler(GPUCompiler):
             max_buffers=64,
             row_bytes=1 << 14,
             tiles=REGISTER_TILES,
-            images=ImageLimits(16384, 16384, 64, IMAGE_TILES),
+            images=ImageLimits(16384, 16384, 64, IMAGE_TILES, _MOST_TEXTURES),
             features=(language,),
         )
         self.fingerprint = source_fingerprint(_PACKAGE / "compiler", _PACKAGE / "renderer")
@@ -56,6 +60,11 @@ class IR3Compiler(AdrenoCompiler):
         super().__init__(chip, "ir3")
 
     def render(self, kernel: LinearKernel) -> str:
+        if sum(not image.written for image in kernel.images) > _MOST_TEXTURES:
+            raise DeviceError(
+                f"{kernel.name} reads more than the {_MOST_TEXTURES} images that an Adreno can; "
+                "realize some of its operands' sums first, or set IMAGE=0"
+            )
         return NIRRenderer(kernel).render()
 
     def compile(self, source: str) -> bytes:
@@ -83,8 +92,26 @@ class IR3Compiler(AdrenoCompiler):
         return "\n".join([*lines, summary])
 
 
+class OpenCLCompiler(AdrenoCompiler):
+    """Qualcomm's compiler exists only on the device. Without it, a binary is the source."""
+
+    def __init__(self, chip: Chip, runtime: Runtime | None = None) -> None:
+        super().__init__(chip, "OpenCL C")
+        self._runtime = runtime
+        self.fingerprint += f" {runtime.identity}" if runtime else ""
+
+    def requirements(self) -> Collection[str]:
+        return (*super().requirements(), *([self._runtime.identity] if self._runtime else []))
+
+    def render(self, kernel: LinearKernel) -> str:
+        return OpenCLRenderer(kernel).render()
+
+    def compile(self, source: str) -> bytes:
+        return self._runtime.compile(source) if self._runtime else source.encode()
+
+
 def compiler_for(arch: str = "", renderer: str = "") -> AdrenoCompiler:
     chip = chip_named(arch or DEFAULT_CHIP)
     if renderer not in ("", "IR3", "CL"):
         raise DeviceError(f"QCOM has no renderer {renderer!r}; it has IR3 (the default) and CL")
-    return IR3Compiler(chip)
+    return OpenCLCompiler(chip) if renderer == "CL" else IR3Compiler(chip)

@@ -1,7 +1,7 @@
 """Mesa's library from the `tinymesa` wheel: the functions and struct members in use.
 
 Mesa has no stable ABI, so only one version will do. The tests compare `MEMBERS`, `SIZES` and
-`ENUMS` with the wheel's debugging information. The compiling process imports this, and not tinycore.
+`ENUMS` with the wheel's debugging information. The worker imports this, and not tinycore.
 """
 
 from __future__ import annotations

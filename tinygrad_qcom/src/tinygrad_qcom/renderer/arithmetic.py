@@ -62,7 +62,10 @@ _BOOL = {
 }
 _NAMES = {"f": _FLOAT, "u": _UNSIGNED, "i": _SIGNED}
 _SHORT = 1 << 23
-"""Factors below this multiply in one instruction, and others in three."""
+"""Factors from 0 up to this multiply in one instruction, and others in three.
+
+Negative ones would too, but where all work items agree Mesa 25.2 takes them for unsigned.
+"""
 
 
 def width(dtype: DType) -> int:
@@ -71,7 +74,7 @@ def width(dtype: DType) -> int:
 
 def _is_short(node: UOp) -> bool:
     lowest, highest = bounds(node)
-    return node.dtype.bits == 32 and lowest >= -_SHORT and highest < _SHORT
+    return node.dtype.bits == 32 and lowest >= 0 and highest < _SHORT
 
 
 def reciprocal(divisor: int, highest: int) -> tuple[int, int] | None:
@@ -162,7 +165,10 @@ class Arithmetic:
         """The ops that are more than a name."""
         op, src = node.op, node.src
         if op in (Ops.MUL, Ops.MULADD):
-            product = self.value("imul24" if all(map(_is_short, src[:2])) else "imul", a, b)
+            if src[1].op is Ops.CONST and -_SHORT < src[1].arg < 0 and _is_short(src[0]):
+                product = self.value("ineg", self.value("imul24", a, self.word(-src[1].arg)))
+            else:
+                product = self.value("imul24" if all(map(_is_short, src[:2])) else "imul", a, b)
             return self.value("iadd", product, c) if c else product
         if op in (Ops.SHL, Ops.SHR) and node.dtype.bits != 32:
             return self.value(_NAMES[node.dtype.kind][op], a, self.value("u2u32", b))
@@ -175,5 +181,5 @@ class Arithmetic:
                 quotient = self.value("ushr", product, self.word(found[1]))
                 if op is Ops.TRUNCDIV:
                     return quotient
-                return self.value("iadd", self.value("imul24", quotient, self.word(-divisor)), a)
+                return self.value("isub", a, self.value("imul24", quotient, b))
         return self.value(_UNSIGNED[op], a, b)

@@ -235,7 +235,7 @@ class NIRRenderer(Arithmetic):
             declaration = f"@decl_reg 32x1 num_components=1 bit_size={width(node.dtype)}"
             registers[node] = [self.value(declaration, "divergent=1") for _ in lanes]
             write(node, lanes)
-        # A test at the bottom saves a jump in each iteration.
+        # With the test at the bottom, the body hides the delay between comparing and branching.
         runs_once = size.op is Ops.CONST and size.arg > 0
         self.emit("loop")
         read_all()

@@ -1,7 +1,7 @@
 """Stands in for KGSL's system calls, with the checks of its `kgsl.c` and `adreno*.c`.
 
-Work runs within the call that submits it. Imported memory is not coherent: the GPU has a copy, which
-only cache maintenance brings in line with the host's.
+Work runs within the call that submits it. Imported memory is not coherent: the GPU has a copy,
+which only cache maintenance brings in line with the host's.
 """
 
 from __future__ import annotations

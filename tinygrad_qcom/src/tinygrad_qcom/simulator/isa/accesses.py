@@ -105,7 +105,7 @@ def _converted(values: Array, dtype: Any) -> Array:
 
 
 def sample(operands: Operands, words: Sequence[str]) -> Step:
-    """`isam (f32)(xyzw)r0.x, r1.x, s#0, t#0`. The only sampler that is accepted has a zero border."""
+    """`isam.1d (f32)(xyzw)r0.x, r1.x, s#0, t#0`. Any bound sampler has a zero border."""
     result = re.fullmatch(r"\((f16|f32)\)\(([xyzw]+)\)(.+)", words[0])
     if result is None or len(words) != 4:
         raise SimulatorError("unknown form")

@@ -1,8 +1,8 @@
 """Moves, conversions and arithmetic: categories 1 to 4 of Mesa's `ir3-cat*.xml`.
 
 Only what Mesa emits for this package's NIR is here. A subnormal float32 is flushed in every result,
-and in the operands of all but additions and multiplications. `rcp` and `sqrt` round correctly, which
-the hardware's need not.
+and in the operands of all but additions and multiplications. `rcp` and `sqrt` round correctly,
+which the hardware's need not.
 """
 
 from __future__ import annotations

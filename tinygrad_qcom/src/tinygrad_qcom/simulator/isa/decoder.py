@@ -92,7 +92,7 @@ def _steps(
         return [arithmetic.swap(operands, words)]
     if stem in accesses.ACCESSES:
         return [accesses.access(operands, stem, suffix, words)]
-    if name == "isam":
+    if name == "isam.1d":  # Mesa reads 2D images with it too
         return [accesses.sample(operands, words)]
     if re.fullmatch(r"stib\.b\.typed\.2d\.f(16|32)\.4\.imm", name):
         return [accesses.store_texel(operands, words)]

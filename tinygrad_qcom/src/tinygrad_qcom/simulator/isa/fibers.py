@@ -1,4 +1,4 @@
-"""The state of some workgroups in flight. Each register is an array, with an element a work item."""
+"""The state of workgroups in flight. Each register is an array, with an element a work item."""
 
 from __future__ import annotations
 

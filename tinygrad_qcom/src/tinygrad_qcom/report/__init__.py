@@ -1,0 +1,1 @@
+"""The command that an owner of the hardware runs."""

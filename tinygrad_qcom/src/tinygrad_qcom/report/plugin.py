@@ -1,0 +1,32 @@
+"""Declares the command, and no more: every program that opens a device imports this."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tinycore.backend import hookimpl
+
+if TYPE_CHECKING:
+    import argparse
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from tinygrad_qcom.report.command import report
+
+    return report(arguments)
+
+
+@hookimpl
+def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "qcom-report",
+        help="check a Snapdragon's GPU, and time a MobileNetV2 on it",
+        description="Run the conformance kit on an Adreno GPU, and time a network shaped like "
+        "MobileNetV2 with and without images. It needs no network. The exit status is 1 if "
+        "anything is wrong.",
+    )
+    add = parser.add_argument
+    add("device", nargs="?", default="QCOM", help="such as QCOM:CL (default: %(default)s)")
+    add("--quick", action="store_true", help="the quick kit, and a net fit for the simulator")
+    add("--checks", help="only these levels or checks of the kit, as in `tinycore check --only`")
+    parser.set_defaults(run=_run)
