@@ -38,19 +38,17 @@ from tinycore.backend.ranges import BumpAllocator, TLSFAllocator
 from tinycore.backend.scratch import scratch_layout, shared_layout
 from tinycore.codegen.accumulate import accumulate_in_memory
 from tinycore.codegen.contraction import (
-    Blocking,
     Contraction,
-    Packing,
     extent,
     find_contraction,
     own_nodes,
-    stage,
 )
 from tinycore.codegen.lanes import stride_of
 from tinycore.codegen.linearize import LinearKernel, Loop
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.splits import Split, buffers_read, pack_right, split_fold
 from tinycore.codegen.stages import block_rows, find_stages, row_loops
+from tinycore.codegen.staging import Blocking, Packing, stage
 from tinycore.codegen.winograd import Window, find_window, winograd
 from tinycore.codegen.words import in_words
 from tinycore.ir.dtype import DType, dtypes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tinycore.codegen.contraction import odd_lines
+from tinycore.codegen.blocks import odd_lines
 from tinycore.codegen.nest import LoopNest
 from tinycore.codegen.trim import trim_masked_tails
 from tinycore.ir.graph import rebuild, substitute, toposort

@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinycore.codegen.contraction import Contraction, extent, odd_lines, streaming
+from tinycore.codegen.blocks import odd_lines
+from tinycore.codegen.contraction import Contraction, extent
 from tinycore.codegen.nest import LoopNest
+from tinycore.codegen.prefetch import streaming
 from tinycore.codegen.splits import Split, with_workspace
 from tinycore.ir.graph import substitute
 from tinycore.ir.loops import after, end, fold, group, load, scratch, size_of, store

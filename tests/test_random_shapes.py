@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from model_gpus import TARGETS, open_model
 from numpy.testing import assert_allclose
 
 from tinycore import Context, Tensor, TinyJit, Variable
@@ -87,9 +88,13 @@ def close(ours, theirs):
     assert_allclose(ours.numpy(), theirs, atol=1e-4 * max(np.abs(theirs).max(), 1))
 
 
-@pytest.fixture(autouse=True)
-def device(seed):
-    with Context(DEV=["CPU", "CPU::avx512", "CPU", "CPU::neon"][seed % 4], SPEC=1):
+@pytest.fixture(autouse=True, params=["CPU", pytest.param("GPU", marks=pytest.mark.slow)])
+def machine(request, seed):
+    cpus = ["CPU", "CPU::avx512", "CPU::avx2", "CPU::neon"]
+    name = (
+        cpus[seed % 4] if request.param == "CPU" else open_model(list(TARGETS)[seed % len(TARGETS)])
+    )
+    with Context(DEV=name):
         yield
 
 
