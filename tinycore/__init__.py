@@ -10,6 +10,7 @@ from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.selection import Device
 from tinycore.tensor.autograd import no_grad
 from tinycore.tensor.gradient_custom import checkpoint, custom_gradient
+from tinycore.tensor.host_calls import call_host, stream_to_host
 from tinycore.tensor.jit import TinyJit
 from tinycore.tensor.tensor import Tensor
 from tinycore.tensor.trace import JitError
@@ -25,6 +26,7 @@ __all__ = [
     "Tensor",
     "TinyJit",
     "Variable",
+    "call_host",
     "checkpoint",
     "custom_gradient",
     "dtypes",
@@ -33,4 +35,5 @@ __all__ = [
     "nn",
     "no_grad",
     "save_jit",
+    "stream_to_host",
 ]

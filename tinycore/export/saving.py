@@ -28,7 +28,7 @@ from tinycore.tensor.jit import TinyJit
 from tinycore.tensor.jit_arguments import Arguments, map_leaves
 from tinycore.tensor.jit_capture import Capture, _Result, _Segment
 from tinycore.tensor.tensor import Tensor
-from tinycore.tensor.trace import JitError, active_trace
+from tinycore.tensor.trace import Called, JitError, active_trace
 
 _MAX_CALLS = 3  # the plain one, the capture, and one more for state that the second sets up
 
@@ -106,6 +106,8 @@ class _Export:
             raise _refuse("it also reaches one of its arguments in another way; pass a copy")
         devices = {x.device for x in arguments.bases} | {x.device for x in capture._fixed.values()}
         self.listing, self.segment = Listing([], [], 0, {}, set(), set()), None
+        if any(isinstance(segment, Called) for segment in capture._segments):
+            raise _refuse("it calls Python code on the host, as a collective does; leave that out")
         for segment in capture._segments:
             if not isinstance(segment, _Segment) or not isinstance(segment.commands, CommandList):
                 raise _refuse("it uses several devices; move all its tensors to one beforehand")

@@ -53,6 +53,17 @@ class Transferred(NamedTuple):
     buffers: tuple[int, int]
     """The serials of the destination and the source."""
 
+    @staticmethod
+    def run(buffers: Sequence[Buffer]) -> None:
+        buffers[0].copy_from(buffers[1])
+
+
+class Called(NamedTuple):
+    """A function of the host, which reads and fills the buffers with these serials."""
+
+    run: Callable[[Sequence[Buffer]], None]
+    buffers: Sequence[int]
+
 
 class Trace:
     """It holds no Value and no buffer that the call made, so those die as they would without it."""
@@ -60,7 +71,7 @@ class Trace:
     def __init__(self, recording: bool) -> None:
         self.recording = recording
         self.first_serial = next(serials)
-        self.events: list[Ran | RanOnGroup | Transferred] = []
+        self.events: list[Ran | RanOnGroup | Transferred | Called] = []
         self.made: dict[int, tuple[Callable[[], Buffer], int]] = {}
         """The maker and bytes of each buffer that the call filled first, by serial."""
         self.found: dict[int, tuple[Buffer, weakref.ref[Storage] | None]] = {}
