@@ -1,0 +1,69 @@
+"""Waits for MPI's requests without hogging a core, and keeps them moving while kernels run.
+
+MPI works on a request only during one of its own calls, and its blocking calls spin.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from mpi4py import MPI
+
+_SPIN_SECONDS = 5e-3
+_LONGEST_SLEEP_SECONDS = 0.02
+_POLL_SECONDS = 1e-3  # each poll interrupts the kernels for some tens of microseconds
+
+_lock = threading.RLock()
+_in_background: list[MPI.Request] = []
+_has_work = threading.Event()
+
+
+def wait(*requests: MPI.Request) -> None:
+    """Return once all are complete."""
+    with _lock:
+        started = time.monotonic()
+        while True:
+            used = time.thread_time()
+            if MPI.Request.Testall(requests):
+                return
+            now = time.monotonic()
+            if time.thread_time() - used > 1e-4:  # the call moved data, so more is likely to come
+                started = now
+            if now - started < _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(min((now - started) / 64, _LONGEST_SLEEP_SECONDS))
+
+
+def _poll() -> None:
+    while _has_work.wait():
+        time.sleep(_POLL_SECONDS)
+        with _lock:
+            if MPI.Is_finalized() or MPI.Request.Testall(_in_background):
+                _in_background.clear()
+                _has_work.clear()
+
+
+@functools.cache
+def _start_polling() -> None:
+    if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        threading.Thread(target=_poll, name="tinycore_mpi progress", daemon=True).start()
+
+
+def stop_polling() -> None:
+    """From now on only this thread calls MPI, as its shutdown needs."""
+    _lock.acquire()
+
+
+def in_background(begin: Callable[[], MPI.Request]) -> MPI.Request:
+    """The request that `begin` makes, which advances from now on with no `wait`."""
+    _start_polling()
+    with _lock:
+        request = begin()
+        _in_background[:] = [*filter(None, _in_background), request]  # a finished one is false
+        _has_work.set()
+    return request
