@@ -30,7 +30,7 @@ from tinycore.backend.gpu import GPUCompiler
 from tinycore.backend.hcq.device import HCQDevice
 from tinycore.backend.hcq.memory import Allocation, Signal
 from tinycore.backend.hcq.queue import ArgumentLayout, Arguments, CommandQueue, HCQProgram
-from tinycore.backend.hooks import hookimpl
+from tinycore.backend.hooks import Work, add_observer, hookimpl, remove_observer
 from tinycore.backend.llvm import compile_llvm, host_cpu, llvm_version
 from tinycore.backend.llvm_gpu import LLVMGPURenderer
 from tinycore.backend.llvm_renderer import LLVM_OPS, LLVMRenderer, llvm_type
@@ -123,7 +123,9 @@ __all__ = [
     "TimesReplays",
     "UOp",
     "Window",
+    "Work",
     "accumulate_in_memory",
+    "add_observer",
     "after",
     "block_rows",
     "bounds",
@@ -147,6 +149,7 @@ __all__ = [
     "pack_right",
     "prefetch",
     "ranges_of",
+    "remove_observer",
     "row_loops",
     "scratch_layout",
     "set_options",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import time
 import weakref
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from tinycore.backend.contract import CopiesFromPeers, MapsHostMemory, Region
 from tinycore.ir.numbers import Array
+from tinycore.ir.observers import Observers, observers
 from tinycore.runtime.counters import GlobalCounters
 from tinycore.runtime.placement import Layout
 from tinycore.runtime.selection import DeviceName, open_device
@@ -25,6 +27,31 @@ def _stop_sharing(serial: int) -> None:
     sharers[serial] -= 1
     if not sharers[serial]:
         del sharers[serial]
+
+
+def _copy_begins(*devices: str) -> float:
+    """Earlier work is not the copy's time."""
+    if observers.on_copy is None:
+        return 0.0
+    for device in devices:
+        open_device(device).synchronize()
+    return time.perf_counter()
+
+
+def _copy_ends(source: str | None, destination: str | None, nbytes: int, start: float) -> None:
+    if start and observers.on_copy is not None:
+        if destination is not None:
+            open_device(destination).synchronize()
+        end = time.perf_counter()
+        observers.on_copy(
+            source=source, destination=destination, nbytes=nbytes, start=start, end=end
+        )
+
+
+def _copy_in(buffer: Buffer, memory: memoryview) -> None:
+    start = _copy_begins(buffer.device)
+    open_device(buffer.device).copy_in(buffer.region, memory)
+    _copy_ends(None, buffer.device, memory.nbytes, start)
 
 
 class Buffer:
@@ -44,12 +71,18 @@ class Buffer:
             mapped = Region(owner.allocate(nbytes))
             self._owner = owner
             GlobalCounters.mem_used += nbytes
+            if observers.on_allocate is not None:
+                observers.on_allocate(device=device, serial=self.serial, nbytes=nbytes)
         self.region = mapped
 
-    def __del__(self, counters: type[GlobalCounters] = GlobalCounters) -> None:
+    def __del__(
+        self, counters: type[GlobalCounters] = GlobalCounters, observers: Observers = observers
+    ) -> None:
         if self._owner is not None:
             counters.mem_used -= self.nbytes
             self._owner.free(self.region.handle, self.nbytes)
+            if observers.on_free is not None:
+                observers.on_free(serial=self.serial)
 
     @property
     def writes(self) -> int:
@@ -89,7 +122,7 @@ class Buffer:
             return Buffer(device, memory.nbytes, Region(owner.map(memory)), readonly=True)
         buffer = Buffer(device, memory.nbytes)
         if memory.nbytes:
-            owner.copy_in(buffer.region, memory)
+            _copy_in(buffer, memory)
         return buffer
 
     @property
@@ -99,7 +132,9 @@ class Buffer:
 
     def read_into(self, memory: memoryview) -> None:
         if memory.nbytes:
+            start = _copy_begins(self.device)
             open_device(self.device).copy_out(memory, self.region)
+            _copy_ends(self.device, None, memory.nbytes, start)
 
     def copy_from(self, source: Buffer) -> None:
         self.writes += 1
@@ -107,8 +142,13 @@ class Buffer:
             return
         owner = open_device(self.device)
         if source.device == self.device:
-            return owner.copy(self.region, source.region, self.nbytes)
-        if not (
+            start = _copy_begins(self.device)
+            owner.copy(self.region, source.region, self.nbytes)
+            return _copy_ends(self.device, self.device, self.nbytes, start)
+        start = (
+            0.0 if isinstance(source, ShardedBuffer) else _copy_begins(self.device, source.device)
+        )
+        if (
             hasattr(owner, "copy_from_peer")  # spares other devices the slow check of a protocol
             and isinstance(owner, CopiesFromPeers)
             and not isinstance(source, ShardedBuffer)
@@ -116,9 +156,11 @@ class Buffer:
                 self.region, open_device(source.device), source.region, self.nbytes
             )
         ):
+            _copy_ends(source.device, self.device, self.nbytes, start)
+        else:
             staging = memoryview(bytearray(self.nbytes))
             source.read_into(staging)
-            owner.copy_in(self.region, staging)
+            _copy_in(self, staging)
         GlobalCounters.bytes_received[self.device] += self.nbytes
 
 
@@ -151,7 +193,7 @@ class ShardedBuffer(Buffer):
 
     def fill(self, memory: memoryview) -> None:
         for part, piece in self._pieces(memory):
-            open_device(part.device).copy_in(part.region, piece.ravel().data)
+            _copy_in(part, piece.ravel().data)
 
     def read_into(self, memory: memoryview) -> None:
         if self.layout is None:

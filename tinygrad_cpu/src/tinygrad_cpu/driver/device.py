@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
 import math
 import struct
+import threading
 import time
+import weakref
 from array import array
 from collections.abc import Mapping, Sequence
 
@@ -25,7 +29,7 @@ from tinycore.backend import (
     load_elf,
 )
 from tinygrad_cpu.driver.pool import shared_pool
-from tinygrad_cpu.driver.system import Executable, Memory, memmove_address
+from tinygrad_cpu.driver.system import Executable, Memory, clock_call, clock_units, memmove_address
 from tinygrad_cpu.renderer import ENTRY
 
 _CACHED_BYTES = 1 << 30
@@ -58,10 +62,15 @@ class _Recording:
     """A command list in the pool's form. Its table is: 0, the scalars, the buffers."""
 
     def __init__(
-        self, commands: Sequence[Command], fixed: Mapping[int, Region], threads: int
+        self,
+        commands: Sequence[Command],
+        fixed: Mapping[int, Region],
+        threads: int,
+        stamps: int = 0,
     ) -> None:
+        """Given the address `stamps`, the time goes there before each command and at the end."""
         self._pool = shared_pool()
-        self._keep_alive = commands, fixed
+        self.commands, self.fixed = list(commands), fixed  # keeps them alive
         launches = [command for command in commands if isinstance(command, Launch)]
         self._scalar_count = 1 + max((i for launch in launches for i in launch.scalars), default=-1)
         self._scratch_bytes = max((launch.loaded.scratch_bytes for launch in launches), default=0)
@@ -71,9 +80,15 @@ class _Recording:
                 return 0, _address(fixed[slot.number]) + slot.offset
             return 1 + self._scalar_count + slot.number, slot.offset
 
+        def stamp(number: int) -> None:
+            if stamps:
+                clock = (x for word in clock_call(stamps + 16 * number) for x in (0, word))
+                self._words.extend([self._pool.stamp_address, 1, 3, *clock])
+
         self._words = array("q")
-        most_items = most_arguments = 1
-        for command in commands:
+        most_items, most_arguments = 1, 3
+        for number, command in enumerate(commands):
+            stamp(number)
             if isinstance(command, Copy):
                 function, items = self._pool.copy_address, -(-command.nbytes // _COPY_PIECE)
                 pairs = [buffer(command.destination), buffer(command.source)]
@@ -83,6 +98,7 @@ class _Recording:
                 pairs = [*map(buffer, command.buffers), *((1 + i, 0) for i in command.scalars)]
             self._words.extend([function, items, len(pairs), *(x for pair in pairs for x in pair)])
             most_items, most_arguments = max(most_items, items), max(most_arguments, len(pairs))
+        stamp(len(commands))
         self._threads = min(threads, most_items)
         self._arguments = array("q", bytes(8 * most_arguments))
 
@@ -95,11 +111,37 @@ class _Recording:
             self._words, array("q", table), self._arguments, self._threads, self._scratch_bytes
         )
 
+    @functools.cached_property
+    def timed(self) -> _TimedRecording:
+        return _TimedRecording(self.commands, self.fixed, self._threads)
+
+
+class _TimedRecording:
+    """The pool reads the clock between commands, so that they still run back to back."""
+
+    def __init__(
+        self, commands: Sequence[Command], fixed: Mapping[int, Region], threads: int
+    ) -> None:
+        self._stamps = np.zeros((len(commands) + 1, 2), np.int64)
+        self._run = _Recording(commands, fixed, threads, self._stamps.ctypes.data)
+        self._is_launch = [isinstance(command, Launch) for command in commands]
+        self._units, self._lock = np.array(clock_units()), threading.Lock()
+
+    def __call__(
+        self, buffers: Sequence[Region], scalars: Sequence[int | float]
+    ) -> list[tuple[float, float]]:
+        first = self._is_launch.index(True) if True in self._is_launch else 0
+        with self._lock:
+            self._run(buffers, scalars)
+            times = (self._stamps - self._stamps[first]).dot(self._units).tolist()
+        return list(itertools.compress(itertools.pairwise(times), self._is_launch))
+
 
 class CPUDevice(Device):
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler
         self._allocator = CachingAllocator(Memory, lambda memory: None, _CACHED_BYTES)
+        self._recordings = weakref.WeakValueDictionary[int, _Recording]()
 
     def allocate(self, nbytes: int) -> Memory:
         return self._allocator.allocate(nbytes)
@@ -127,7 +169,8 @@ class CPUDevice(Device):
 
     def _single(self, loaded: _Loaded, buffer_count: int, scalar_count: int) -> Replay:
         slots = tuple(map(Slot, range(buffer_count)))
-        return self.record([Launch(loaded, slots, tuple(range(scalar_count)))], {})
+        launch = Launch(loaded, slots, tuple(range(scalar_count)))
+        return _Recording([launch], {}, self.compiler.target.parallelism)
 
     def timed_launch(
         self, loaded: _Loaded, buffers: Sequence[Region], scalars: Sequence[int | float]
@@ -143,4 +186,19 @@ class CPUDevice(Device):
         self._single(loaded, len(buffers), len(scalars))(buffers, scalars)
 
     def record(self, commands: Sequence[Command], fixed: Mapping[int, Region]) -> Replay:
-        return _Recording(commands, fixed, self.compiler.target.parallelism)
+        recording = _Recording(commands, fixed, self.compiler.target.parallelism)
+        self._recordings[id(commands)] = recording
+        return recording
+
+    def timed_replay(
+        self,
+        commands: Sequence[Command],
+        fixed: Mapping[int, Region],
+        buffers: Sequence[Region],
+        scalars: Sequence[int | float],
+    ) -> list[tuple[float, float]]:
+        # A list that is timed has mostly been recorded, and encoding it again is slow.
+        known = self._recordings.get(id(commands))
+        if known is None or known.fixed is not fixed or known.commands != commands:
+            known = _Recording(commands, fixed, self.compiler.target.parallelism)
+        return known.timed(buffers, scalars)
