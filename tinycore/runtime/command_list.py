@@ -73,7 +73,9 @@ class CommandList:
         slot_count: int,
         temporaries: Mapping[int, int],
         fixed: Mapping[int, Buffer] | None = None,
+        changing: Iterable[int] = (),
     ) -> None:
+        """`changing` are fixed slots that something else writes at each run: no constants."""
         self.device_name = device
         self._device = open_device(device)
         steps, fixed = drop_dead_steps(steps, temporaries), dict(fixed or {})
@@ -85,7 +87,7 @@ class CommandList:
         self._written_fixed = [buffer for slot, buffer in fixed.items() if slot in written]
         constants = {
             slot for slot, buffer in fixed.items() if slot not in written and not buffer.is_volatile
-        }
+        }.difference(changing)
         if sum(fixed[slot].nbytes for slot in constants) > MAX_PACKED_BYTES:
             constants.clear()
         early = steps_on_constants(steps, temporaries, constants)

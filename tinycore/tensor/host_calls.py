@@ -52,7 +52,7 @@ def _results(returned: Any) -> tuple[list[Array], list[_Form]]:
     items = () if returned is None else returned
     if not isinstance(items, list | tuple):
         raise TypeError(
-            f"a host function returns a list or tuple of arrays, or None; not a {type(items).__name__}"
+            f"a host function returns a list or tuple of arrays, not a {type(items).__name__}"
         )
     arrays = [np.asarray(item) for item in items]
     arrays = [np.asarray(x, x.dtype.newbyteorder("="), order="C") for x in arrays]

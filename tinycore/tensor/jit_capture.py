@@ -66,13 +66,13 @@ class _Segment(NamedTuple):
 
 
 def _segment(
-    events: Sequence[Ran], given: dict[int, Any], fixed: dict[int, Buffer], sizes: dict[int, int]
+    events: Sequence[Ran], given: dict[int, Any], fixed: dict[int, Buffer], trace: Trace
 ) -> _Segment:
     """Join runs on one device. What is neither `given` nor `fixed` is a temporary."""
     used = list(dict.fromkeys(serial for event in events for serial in event.buffers))
     serials = [serial for serial in used if serial in given]
     slots = {serial: slot for slot, serial in enumerate(dict.fromkeys(serials + used))}
-    temporaries = {slots[x]: sizes[x] for x in used if x not in given and x not in fixed}
+    temporaries = {slots[x]: trace.made[x][1] for x in used if x not in given and x not in fixed}
     unused = itertools.count(len(slots))
     steps: list[Step] = []
     scalars: list[ScalarSource] = []
@@ -92,7 +92,8 @@ def _segment(
                 step = step._replace(scalars=tuple([numbers[i] for i in step.scalars]))
             steps.append(step)
     constants = {slots[serial]: fixed[serial] for serial in used if serial in fixed}
-    commands = CommandList(events[0].device, steps, len(serials), temporaries, constants)
+    changing = [slots[serial] for serial in used if serial in trace.overwritten]
+    commands = CommandList(events[0].device, steps, len(serials), temporaries, constants, changing)
     return _Segment(commands, serials, scalars)
 
 
@@ -222,13 +223,12 @@ class Capture:
             x: trace.made[x][0] for x in outputs + moved + shared if x in trace.made
         }
         given = {**self._allocations, **self._input_of}
-        sizes = {serial: nbytes for serial, (_, nbytes) in trace.made.items()}
         self._segments = [
             group[0]
             if isinstance(group[0], Transferred | Called)
             else _group_segment(group[0], self._fixed)
             if isinstance(group[0], RanOnGroup)
-            else _segment([x for x in group if isinstance(x, Ran)], given, self._fixed, sizes)
+            else _segment([x for x in group if isinstance(x, Ran)], given, self._fixed, trace)
             for group in groups
         ]
 
