@@ -23,6 +23,7 @@ def test_options_start_from_the_environment():
 
 def test_variables_meant_for_other_programs_are_ignored():
     assert started_with("o.DEBUG, o.TRAINING", DEBUG="app:*", TRAINING="1") == "0 0"
+    assert started_with("o.IMAGE", IMAGE="debian:13") == "0"
 
 
 def test_a_bad_variable_is_named():

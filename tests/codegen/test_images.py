@@ -36,7 +36,7 @@ from tinycore.testing import mobilenet
 from tinycore.testing.subject import lend_name
 
 TILES = (Tile(dtypes.float32, 4, 4), Tile(dtypes.float32, 2, 4))
-PHONE = dataclasses.replace(TARGETS["small"], images=ImageLimits(512, 256, 64, TILES))
+PHONE = dataclasses.replace(TARGETS["small"], images=ImageLimits(512, 256, 64, TILES, max_read=4))
 _device = ModelDevice(PHONE)
 _name = lend_name(_device)
 
@@ -73,12 +73,12 @@ def rounded(x):
 @pytest.mark.parametrize(
     "x, weight, settings",
     [
-        ((3, 6, 7, 5), (5, 6, 3, 3), dict(padding=1)),
-        ((2, 3, 9, 9), (8, 3, 3, 2), dict(padding=(3, 2), stride=2, dilation=2)),
-        ((2, 10, 7, 7), (10, 1, 3, 3), dict(padding=1, groups=10)),
-        ((1, 8, 6, 6), (16, 1, 3, 3), dict(padding=1, groups=8, stride=2)),
-        ((1, 12, 5, 5), (9, 4, 3, 3), dict(padding=1, groups=3)),
-        ((2, 5, 13), (7, 5, 5), dict(padding=2)),
+        ((3, 6, 7, 5), (5, 6, 3, 3), {"padding": 1}),
+        ((2, 3, 9, 9), (8, 3, 3, 2), {"padding": (3, 2), "stride": 2, "dilation": 2}),
+        ((2, 10, 7, 7), (10, 1, 3, 3), {"padding": 1, "groups": 10}),
+        ((1, 8, 6, 6), (16, 1, 3, 3), {"padding": 1, "groups": 8, "stride": 2}),
+        ((1, 12, 5, 5), (9, 4, 3, 3), {"padding": 1, "groups": 3}),
+        ((2, 5, 13), (7, 5, 5), {"padding": 2}),
     ],
 )
 def test_a_padded_convolution_reads_images_with_no_mask(phone, x, weight, settings):
@@ -167,6 +167,18 @@ def test_an_operand_beyond_the_limits_stays_a_buffer(phone):
     a, b = arrays((300, 8), (8, 4))
     close(Tensor(a) @ Tensor(b), a @ b)
     assert len(images_read(phone.launched[-1])) == 1
+
+
+def test_a_kernel_reads_images_beyond_its_limit_as_buffers(phone):
+    x, weight = arrays((3, 6), (6, 6))
+    results = []
+    for make in (Tensor, np.array):
+        layers, shared = [make(x)], make(weight)
+        for _ in range(7):
+            layers.append(layers[-1] @ shared / 2)
+        results.append(sum(layers) @ shared)
+    close(*results)
+    assert max(len(images_read(kernel)) for kernel in phone.launched) == 4
 
 
 def test_a_long_sum_is_not_left_to_the_few_work_items_of_an_image(phone):

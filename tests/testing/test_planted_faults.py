@@ -9,7 +9,7 @@ import pytest
 from model_gpus import TARGETS, ModelCompiler
 
 from tinycore import Context, dtypes
-from tinycore.backend import Launch, Ops, Region, UOp
+from tinycore.backend import ImageLimits, Launch, Ops, Region, UOp
 from tinycore.backend.template import backend as template
 from tinycore.codegen.lanes import pack, unpack
 from tinycore.ir.graph import rebuild, substitute
@@ -344,6 +344,29 @@ def test_a_table_whose_lanes_are_not_the_device_s_is_caught():
     device.launch = hardware.launch
     checks = ["tensor-cores/rows", "tiles/matmul-float16-aligned"]
     assert list(failures(device, checks)) == checks
+
+
+def repeats_the_edge(x):
+    if x.op is Ops.READ_IMAGE:
+        return x.with_src((x.src[0], alu(Ops.MAX, x.src[1], 0), x.src[2]))
+
+
+def ignores_the_pitch(x):
+    if x.op is Ops.IMAGE:
+        width, height, _, bits = x.arg
+        return UOp(x.op, x.dtype, x.src, (width, height, width * bits // 2, bits))
+
+
+@pytest.mark.parametrize(
+    ("fault", "checks"),
+    [
+        (repeats_the_edge, ["images/reads", "images/padded-convolution"]),
+        (ignores_the_pitch, ["images/reads", "images/writes"]),
+    ],
+)
+def test_a_wrong_sampler_is_caught(fault, checks):
+    target = dataclasses.replace(WARPS, images=ImageLimits(4096, 4096, 64))
+    assert list(failures(Queued(Miscompiler(fault, target)), checks)) == checks
 
 
 def test_a_report_has_the_one_wrong_case_its_source_and_got_against_expected():

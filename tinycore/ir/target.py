@@ -42,6 +42,8 @@ class ImageLimits:
     """The bytes from one row to the next are a multiple of this."""
     tiles: tuple[Tile, ...] = (Tile(dtypes.float32, 4, 4),)
     """Pixels by channels. The first that leaves the machine enough work items is used."""
+    max_read: int = 128
+    """The most images that a kernel may read. It reads any more as plain buffers."""
 
 
 @dataclass(frozen=True)

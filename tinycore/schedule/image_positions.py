@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from tinycore.ir.dtype import dtypes
 from tinycore.ir.graph import rebuild, toposort
@@ -86,13 +87,13 @@ def gains_from_images(graph: UOp) -> bool:
     return math.prod(x.src[0].arg for x in folds[0].src[1:]) <= most
 
 
-def images_as_buffers(graph: UOp) -> UOp:
-    """The same kernel on the memory that its images are views of. It must not be scheduled yet."""
+def images_as_buffers(graph: UOp, kept: Collection[UOp] = ()) -> UOp:
+    """An unscheduled kernel on the memory that its images are views of, but for those `kept`."""
 
     def visit(node: UOp, src: tuple[UOp, ...]) -> UOp:
-        if node.op is Ops.RANGE and kind_of(node) is RangeKind.UNROLL:
+        if node.op is Ops.RANGE and kind_of(node) is RangeKind.UNROLL and not kept:
             return make_range(src[0], node.arg[0])
-        if not is_image_access(node):
+        if not is_image_access(node) or node.src[0] in kept:
             return node.with_src(src)
         image, memory, (along, y) = image_of(src[0]), src[0].src[0], coordinates(src[1])
         position = y * (image.pitch // image.dtype.itemsize) + along

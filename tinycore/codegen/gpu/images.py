@@ -22,7 +22,7 @@ from tinycore.ir.ops import Ops, RangeKind
 from tinycore.ir.semantics import identity
 from tinycore.ir.target import Target, Tile
 from tinycore.ir.uop import Size, UOp, as_node, const
-from tinycore.schedule.image_positions import without_border_masks
+from tinycore.schedule.image_positions import images_as_buffers, without_border_masks
 from tinycore.symbolic.simplify import simplify
 
 _MOST_COPIES = 64  # of the body, for the sake of lanes alone
@@ -43,10 +43,21 @@ def _copies(factors: Mapping[UOp, int], loops: Sequence[UOp]) -> int:
     )
 
 
+def _reads(root: UOp) -> list[UOp]:
+    """The loads from images, the most frequent first."""
+    reads = [x for x in toposort(root) if x.op is Ops.LOAD and is_image_access(x)]
+    return sorted(reads, key=lambda x: -extent([*ranges_of(x)]))
+
+
+def _reading_at_most(root: UOp, count: int) -> UOp:
+    read = list(dict.fromkeys(x.src[0] for x in _reads(root)))
+    written = root.src[0].src[0]
+    return images_as_buffers(root, {written, *read[:count]}) if len(read) > count else root
+
+
 def _for_whole_texels(root: UOp) -> Factors:
     factors: Factors = {}
-    reads = [x for x in toposort(root) if x.op is Ops.LOAD and is_image_access(x)]
-    for position in (x.src[1] for x in sorted(reads, key=lambda x: -extent([*ranges_of(x)]))):
+    for position in (x.src[1] for x in _reads(root)):
         for loop in sorted(filter(_is_plain, ranges_of(position)), key=lambda x: x.arg[0]):
             period = min(LANES // math.gcd(stride_of(position, loop) or 0, LANES), extent([loop]))
             if (
@@ -96,13 +107,13 @@ def _with_tile(total: UOp, outputs: Sequence[UOp], factors: Factors, tile: Tile)
     return tiled
 
 
-def _tiled(nest: LoopNest, target: Target, factors: Factors) -> Factors:
+def _tiled(nest: LoopNest, tiles: Sequence[Tile], busy: int, factors: Factors) -> Factors:
+    """With the first tile that leaves `busy` work items, or else the last."""
     body, *outputs = nest.graph.src
     totals = [x for x in outer_folds(body) if x.arg is Ops.ADD and x.src[0].op is Ops.MUL]
-    if not totals or target.images is None:
+    if not totals or not tiles:
         return factors
-    choices = [_with_tile(totals[0], outputs, factors, tile) for tile in target.images.tiles]
-    busy = target.parallelism * min(target.max_workgroup, _WORKGROUP)
+    choices = [_with_tile(totals[0], outputs, factors, tile) for tile in tiles]
     items = [math.prod(_steps(x, choice) for x in filter(_is_plain, outputs)) for choice in choices]
     first = next((at for at, count in enumerate(items) if count >= busy), len(items) - 1)
     return choices[nest.choose("image tile", first, *range(len(choices)))]
@@ -162,8 +173,10 @@ def _guarded(body: UOp, loop: UOp, valid: UOp) -> UOp:
 
 
 def schedule_images(nest: LoopNest, target: Target) -> None:
-    nest.graph = without_border_masks(nest.graph)
-    factors = _tiled(nest, target, _for_whole_texels(nest.graph))
+    assert target.images is not None
+    nest.graph = without_border_masks(_reading_at_most(nest.graph, target.images.max_read))
+    busy = target.parallelism * min(target.max_workgroup, _WORKGROUP)
+    factors = _tiled(nest, target.images.tiles, busy, _for_whole_texels(nest.graph))
     body, *outputs = nest.graph.src
     for total in outer_folds(body):
         factors = _with_short_loops(total, factors, _copies(factors, outputs))

@@ -76,7 +76,11 @@ def target_for(device: cl.Device, arch: str) -> Target:
             target.max_workgroup, device.max_work_group_size, device.max_work_item_sizes[0]
         ),
         shared_bytes=min(target.shared_bytes, device.local_mem_size - _RESERVED_BYTES),
-        images=ImageLimits(device.image2d_max_width, device.image2d_max_height)
+        images=ImageLimits(
+            device.image2d_max_width,
+            device.image2d_max_height,
+            max_read=min(device.max_read_image_args, 128),
+        )
         if device.image_support
         else None,
         # A quarter of the arguments' bytes is left for scalars.
