@@ -1,0 +1,1 @@
+"""The Hexagon DSP: the device `DSP`."""

@@ -1,0 +1,1 @@
+"""Runs programs on the compute DSP, through Linux's FastRPC driver."""
