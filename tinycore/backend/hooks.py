@@ -36,7 +36,7 @@ class Work(NamedTuple):
     kernel: Kernel | None
     program: Program | None
     sites: tuple[Hashable, ...]
-    """Of the tensors that were fused into it, from `tinycore_locate`. Its reduction's is first."""
+    """Of the tensors that were fused into it, from `tinycore_locate`. The main one is first."""
     flops: int
     nbytes: int
 

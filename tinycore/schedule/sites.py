@@ -6,10 +6,24 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tinycore.ir.graph import toposort
 from tinycore.ir.ops import MOVEMENT, Ops
+from tinycore.ir.shape import shape_of
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
 from tinycore.schedule.prepare import prepare
 from tinycore.schedule.tasks import Task
+from tinycore.symbolic.sizes import capacity
+
+
+def _reduced(node: UOp) -> int:
+    return capacity(shape_of(node.src[0])) if node.op in (Ops.REDUCE, Ops.SCAN) else 0
+
+
+def _work_of(task: Task) -> list[UOp]:
+    """The largest reduction comes first, and then the rest, from the result back."""
+    reads = task.reads
+    nodes = toposort(task.output, lambda node: () if node in reads else node.src)
+    working = [x for x in nodes[::-1] if x.src and x not in reads and x.op not in MOVEMENT]
+    return [*sorted(working, key=_reduced, reverse=True), task.output]
 
 
 def mark_sites(
@@ -22,9 +36,4 @@ def mark_sites(
             for source in node.src:
                 known.setdefault(source, known[node])
     for task in tasks:
-        reads = task.reads
-        nodes = toposort(task.output, lambda x, reads=reads: () if x in reads else x.src)  # type: ignore[misc]
-        working = [x for x in nodes[::-1] if x.src and x not in reads and x.op not in MOVEMENT]
-        working.sort(key=lambda node: node.op not in (Ops.REDUCE, Ops.SCAN))
-        found = (known[node] for node in [*working, task.output] if node in known)
-        task.sites = tuple(dict.fromkeys(found))
+        task.sites = tuple(dict.fromkeys(known[node] for node in _work_of(task) if node in known))
