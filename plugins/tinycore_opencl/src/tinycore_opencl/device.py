@@ -139,7 +139,8 @@ class OpenCLDevice(Device):
     ) -> None:
         """OpenCL takes the buffer's rows to have no gaps, and so does this device's `Target`."""
         size = image.width, image.height
-        cl.enqueue_copy(self._queue, to, source, offset=offset, origin=(0, 0), region=size)
+        # pyopencl documents `offset`, and leaves it out of its type hints.
+        cl.enqueue_copy(self._queue, to, source, offset=offset, origin=(0, 0), region=size)  # type: ignore[call-overload]
 
     def _image_of(self, image: Image, region: Region) -> cl.Image:
         """A copy, since OpenCL 1.2 cannot make an image that shares a buffer's memory."""
