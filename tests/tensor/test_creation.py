@@ -32,7 +32,9 @@ def test_creation_matches_pytorch(device, name):
 def test_linspace_has_exact_ends_and_truncates_integers(device):
     ends = Tensor.linspace(0.1, 0.7, 23).numpy()[[0, -1]]
     assert ends.tolist() == np.float32([0.1, 0.7]).tolist()
-    assert_same(Tensor.linspace(-3, 9, 6, "int32"), torch.linspace(-3, 9, 6, dtype=torch.int32))
+    for steps in (0, 1, 6, 7):
+        expected = torch.linspace(-3, 9, steps, dtype=torch.int32)
+        assert_same(Tensor.linspace(-3, 9, steps, "int32"), expected)
 
 
 def test_default_dtypes_follow_the_values():

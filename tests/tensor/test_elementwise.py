@@ -109,6 +109,21 @@ def test_a_number_that_the_dtype_cannot_hold_counts_with_its_value(device):
     assert (Tensor([2**24 + 1], dtype=dtypes.uint64) > Tensor([2**24])).item()
 
 
+@pytest.mark.parametrize("name", ["lt", "le", "gt", "ge", "eq", "ne"])
+def test_integers_that_no_one_dtype_holds_compare_exactly(device, name):
+    compare = getattr(operator, name)
+    unsigned, signed = (
+        [0, 2**62, 2**63 - 1, 2**63, 2**64 - 1],
+        [-(2**63), -1, 0, 2**62 + 1, 2**63 - 1],
+    )
+    u, s = Tensor(unsigned, dtype="uint64"), Tensor(signed, dtype="int64")
+    assert compare(u[:, None], s).tolist() == [[compare(a, b) for b in signed] for a in unsigned]
+    assert compare(s[:, None], u).tolist() == [[compare(a, b) for b in unsigned] for a in signed]
+    assert compare(u, Tensor(-1, dtype="int8")).tolist() == [compare(a, -1) for a in unsigned]
+    for x, values, number in [(u, unsigned, -1), (u, unsigned, 2**64), (s, signed, 2**63)]:
+        assert compare(x, number).tolist() == [compare(a, number) for a in values]
+
+
 @pytest.mark.parametrize(
     "names",
     [

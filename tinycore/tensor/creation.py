@@ -11,6 +11,7 @@ import numpy as np
 
 from tinycore.backend.contract import DeviceError, MapsHostMemory, Region
 from tinycore.ir.dtype import DType, Scalar, dtypes, index
+from tinycore.ir.numbers import convert
 from tinycore.ir.ops import Ops
 from tinycore.ir.shape import expand, iota
 from tinycore.ir.uop import Size, UOp, alu, as_node, const
@@ -46,8 +47,10 @@ def _type_holding(*values: Scalar | UOp) -> DType:
 
 
 def _spacing_type(dtype: DType) -> DType:
-    """The type to space values in. An integer is truncated, so it needs every digit."""
-    return dtypes.float32 if dtype.kind == "f" and dtype.bits <= 32 else dtypes.float64
+    """The type to space floats in. Integers are truncated, so they need every digit of float64,
+    and are spaced on the host, since some devices lack it.
+    """
+    return dtypes.float32 if dtype.bits <= 32 else dtypes.float64
 
 
 class Creation(Movement):
@@ -140,8 +143,11 @@ class Creation(Movement):
             if not all(not isinstance(x, UOp) and math.isfinite(x) for x in (first, end, stride)):
                 raise ShapeError(f"cannot count from {first} to {end} in steps of {stride}")
             kind = wanted or dtypes.default_float
-            positions = iota((max(math.ceil((end - first) / stride), 0),), 0)
-            node = positions.cast(_spacing_type(kind)) * stride + first
+            steps = max(math.ceil((end - first) / stride), 0)
+            if kind.kind != "f":
+                values = np.arange(steps, dtype=np.float64) * stride + first
+                return cls(convert(values, kind), device, kind, requires_grad)
+            node = iota((steps,), 0).cast(_spacing_type(kind)) * stride + first
             return cls._created(node.cast(kind), device, requires_grad)
         count = maximum(ceil_div(end - first if stride > 0 else first - end, abs(stride)), 0)
         last = canonical(first + maximum(count - 1, 0) * stride)
@@ -172,8 +178,12 @@ class Creation(Movement):
             raise DTypeError("linspace cannot space values of dtypes.bool")
         count = fixed_size((as_length(steps),), 0, "linspace")
         stride = (float(stop) - float(start)) / max(count - 1, 1)
-        at, wide = iota((count,), 0), _spacing_type(kind)
         # Each half counts from its own end, which makes both ends exact.
+        if kind.kind != "f":
+            offsets, half = np.arange(count) * stride, max(count // 2, 1)
+            values = np.append(float(start) + offsets[:half], float(stop) - offsets[::-1][half:])
+            return cls(convert(values, kind), device, kind, requires_grad)
+        at, wide = iota((count,), 0), _spacing_type(kind)
         rising = at.cast(wide) * stride + float(start)
         falling = float(stop) - (as_node(count - 1) - at).cast(wide) * stride
         node = (at < max(count // 2, 1)).where(rising, falling)

@@ -49,6 +49,12 @@ def _exact_type(dtype: DType, operands: Sequence[Known]) -> DType:
     return dtype
 
 
+def _compare_mixed(op: Ops, signed: int, *pair: UOp) -> UOp:
+    """Compares two uint64s, of which the one at `signed` has the bits of an int64."""
+    order = [const(int(position != signed), dtypes.int32) for position in (0, 1)]
+    return (pair[signed].cast(dtypes.int64) < 0).where(alu(op, *order), alu(op, *pair))
+
+
 class Elementwise(Casts):
     __slots__ = ()
 
@@ -216,12 +222,16 @@ class Elementwise(Casts):
 
     def _compare(self, op: Ops, other: Operand, reverse: bool = False) -> Self:
         operands = self._operands(other, reverse)
-        dtype = _exact_type(result_type(operands), operands)
-        if dtype.kind == "f" and all(
-            isinstance(x, Storage) and x._dtype.kind != "f" for x in operands
-        ):
-            dtype = dtypes.float64  # the nearest to holding both uint64 and a signed integer
-        return self._apply(functools.partial(alu, op), operands, dtype, dtypes.bool)
+        dtype, formula = _exact_type(result_type(operands), operands), functools.partial(alu, op)
+        second = operands[not reverse]
+        if dtype.kind == "f" and self._dtype.kind != "f":  # no integer type may hold both
+            if isinstance(second, int):  # it is beyond every element, so 0 stands for them all
+                order = [const(x, dtypes.int32) for x in (0, 1 if second > 0 else -1)]
+                return self._derive(expand(alu(op, *order[:: -1 if reverse else 1]), self._shape))
+            if isinstance(second, Storage) and second._dtype.kind != "f":
+                signed = int((self._dtype is dtypes.uint64) != reverse)
+                dtype, formula = dtypes.uint64, functools.partial(_compare_mixed, op, signed)
+        return self._apply(formula, operands, dtype, dtypes.bool)
 
     def eq(self, x: Operand) -> Self:
         """`self == x`."""
