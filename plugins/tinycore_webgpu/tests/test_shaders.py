@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinycore import Tensor, TinyJit, Variable, dtypes
+from tinycore import Context, Tensor, TinyJit, Variable, dtypes, load_jit, save_jit
 from tinycore.backend import DeviceError
+from tinycore_webgpu.compiler import WGSLCompiler
+from tinycore_webgpu.limits import Limits
 
 pytestmark = pytest.mark.usefixtures("device")
 rng = np.random.default_rng(0)
@@ -89,6 +91,34 @@ def test_float64_is_moved_and_cast_but_not_computed():
     assert_array_equal(Tensor(x).T.float().double().numpy(), x.T.astype(np.float32))
     with pytest.raises(DeviceError, match=r"WEBGPU.* has no float64 arithmetic"):
         Tensor(x).exp().realize()
+
+
+def test_spacing_and_comparing_integers_need_no_float64():
+    assert Tensor.linspace(-3, 9, 6, "int32").tolist() == np.linspace(-3, 9, 6).astype(int).tolist()
+    assert Tensor.arange(0, 4, 0.75, dtype="int64").tolist() == [0, 0, 1, 2, 3, 3]
+    unsigned, signed = np.uint64([2**64 - 1, 2**62, 3]), np.int64([-1, 2**62 + 1, 3])
+    assert (Tensor(unsigned) <= Tensor(signed)).tolist() == [False, True, True]
+    assert (Tensor(unsigned) > -1).tolist() == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["WEBGPU", "WEBGPU::baseline"])
+def test_a_file_built_with_no_adapter_runs_on_one(tmp_path, name):
+    x, weight = rng.normal(size=(2, 20, 20)).astype(np.float32)
+    with Context(DEV="NULL+WEBGPU"):
+        kept = Tensor(weight).realize()
+        save_jit(lambda x: (x @ kept).relu(), tmp_path / "net.tcjit", Tensor(x))
+    got = load_jit(tmp_path / "net.tcjit", name)(x).numpy()
+    assert_allclose(got, np.maximum(x @ weight, 0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "more", [{"storage_buffers": 31}, {"binding_bytes": 1 << 30}, {"loop_steps": None}], ids=str
+)
+def test_shaders_run_on_a_larger_adapter_and_are_refused_by_a_smaller(more):
+    least = Limits(loop_steps=65535)
+    small, large = WGSLCompiler(least), WGSLCompiler(dataclasses.replace(least, **more))
+    assert small.requirements() <= large.capabilities()
+    assert not large.requirements() <= small.capabilities()
 
 
 def test_scalars_of_every_type_reach_their_launch():

@@ -11,7 +11,7 @@ from tinycore.backend import Backend, Device, DeviceError, DeviceSpec, hookimpl
 from tinycore_webgpu.compiler import WGSLCompiler
 from tinycore_webgpu.driver.adapters import adapters, describe, is_cpu, limits_of, open_adapter
 from tinycore_webgpu.driver.device import WebGPUDevice
-from tinycore_webgpu.limits import Limits
+from tinycore_webgpu.limits import LLVMPIPE_LOOP_STEPS, Limits
 
 # A GPU ranks between tinygrad_cpu's 10 and the back ends that can use more of it.
 _ON_A_GPU, _ON_THE_CPU = 15, 1
@@ -51,7 +51,7 @@ class WebGPUBackend(Backend):
         if spec.arch not in ("", "baseline"):
             raise DeviceError(f"{spec}: WEBGPU's only architecture is baseline")
         if spec.interface in ("NULL", "PYTHON"):
-            return WGSLCompiler(Limits())
+            return WGSLCompiler(Limits(loop_steps=LLVMPIPE_LOOP_STEPS))  # for every adapter
         if spec.interface:
             raise DeviceError(f"{spec}: WEBGPU has no interface {spec.interface}")
         return WGSLCompiler(limits_of(_adapter(spec), baseline=bool(spec.arch)))

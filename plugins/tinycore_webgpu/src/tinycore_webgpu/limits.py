@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tinycore.backend import REQUIRED_OPS, Ops, Target, dtypes
 
+LLVMPIPE_LOOP_STEPS = 65535  # LP_MAX_TGSI_LOOP_ITERATIONS, in Mesa's lp_bld_limits.h
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -10,12 +10,11 @@ import sys
 import wgpu  # type: ignore[import-untyped]
 
 from tinycore.backend import DeviceError
-from tinycore_webgpu.limits import Limits
+from tinycore_webgpu.limits import LLVMPIPE_LOOP_STEPS, Limits
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # OpenGL reports any renderer that it does not know as a GPU.
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "basic render", "software")
-_LLVMPIPE_LOOP_STEPS = 65535  # LP_MAX_TGSI_LOOP_ITERATIONS, in Mesa's lp_bld_limits.h
 
 
 def is_cpu(adapter: wgpu.GPUAdapter) -> bool:
@@ -91,5 +90,5 @@ def limits_of(adapter: wgpu.GPUAdapter, baseline: bool = False) -> Limits:
         grid=min(given["max-compute-workgroups-per-dimension"], 65535),
     )
     is_capped = "llvmpipe" in adapter.info["device"]
-    steps = _LLVMPIPE_LOOP_STEPS if is_capped else None
+    steps = LLVMPIPE_LOOP_STEPS if is_capped else None
     return dataclasses.replace(Limits() if baseline else limits, loop_steps=steps)
