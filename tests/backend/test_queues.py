@@ -27,6 +27,7 @@ from tinycore.backend import (
 )
 from tinycore.runtime import selection
 from tinycore.runtime.devices.python import PythonDevice, ReferenceCompiler
+from tinycore.tensor.sharding import collectives, rounds
 
 
 class Machine:
@@ -131,7 +132,7 @@ class Queue(CommandQueue):
 
 
 class Mock(HCQDevice):
-    staging_bytes = 256
+    staging_bytes, background_engine = 256, "copy"
     binds, shares, fault, capacity, encoded, used = True, True, None, 1 << 28, 0, 0
 
     def __init__(self, machine=None, name="MOCK", **settings):
@@ -458,6 +459,46 @@ def test_tensors_move_between_peers_without_the_host(names, monkeypatch):
         moved = (x.to(names[1]) * 2).realize()
     assert_array_equal(moved.numpy(), (X + 1) * 2)
     assert_array_equal(Tensor(X).shard(names, axis=0).sum(0).numpy(), X.sum(0))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_gradients_travel_while_the_backward_pass_goes_on(count, monkeypatch):
+    monkeypatch.setattr(rounds, "EARLY_BYTES", 0)
+    monkeypatch.setattr(collectives, "RING_BYTES", 0)
+    machine, group = Machine(count), [f"PYTHON:{80 + 10 * count + i}" for i in range(count)]
+    for name in group:
+        device = Mock(machine, name, signal_limit=50, signal_interval=count - 1)
+        monkeypatch.setitem(selection._opened, name, device)
+
+    def gradients(x, weights):
+        for weight in weights:
+            x = (x @ weight).tanh()
+        return x.sum().gradient(*reversed(weights))
+
+    start = np.random.default_rng(0).standard_normal((3, 6, 6)).astype(np.float32)
+    weights = [Tensor(x, "PYTHON").shard(group).realize() for x in start]
+    jitted, inputs = TinyJit(gradients), [X[:, i : i + 6] / 13 for i in range(5)]
+    found = [jitted(Tensor(x, "PYTHON").shard(group, 0), weights) for x in inputs]
+    for x, ours in zip(inputs, found):
+        expected = gradients(Tensor(x, "PYTHON"), [Tensor(x, "PYTHON") for x in start])
+        assert_allclose([x.numpy() for x in ours], [x.numpy() for x in expected], atol=1e-4)
+
+    # With the copy engines stopped, the compute queues still get through several more kernels.
+    x = Tensor(inputs[0], "PYTHON").shard(group, 0).realize()
+    for name in group:
+        selection._opened[name].synchronize()
+        selection._opened[name].signal_limit = 1 << 30
+    GlobalCounters.reset()
+    jitted(x, weights)
+    copying = {key: x for key, x in machine.engines.items() if key[1] == "copy"}
+    machine.engines = {key: x for key, x in machine.engines.items() if key not in copying}
+    for _ in range(5000):
+        machine.step()
+    for (device, _), (_, waiting, _) in copying.items():
+        ready = [x for x in waiting if x[0] == "wait" and x[1] is device.timeline.signal]
+        passed = {value for _, signal, value in ready if value < signal.read()}
+        assert len(passed) >= 2 and not device.timeline.reached(device.timeline.last)
+    machine.engines |= copying
 
 
 def test_debug_output_has_the_devices_times(names, capsys):

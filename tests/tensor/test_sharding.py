@@ -7,6 +7,7 @@ import pytest
 
 from tinycore import (
     Context,
+    Device,
     GlobalCounters,
     Tensor,
     TinyJit,
@@ -209,6 +210,14 @@ def test_a_large_all_reduce_is_a_ring(count):
     assert received(total) == dict.fromkeys(group, array[0].nbytes * 2 * (count - 1) // count)
     close(total, array.sum(0))
     assert total.shard(group, 0).numpy().tobytes() == total.numpy().tobytes()
+
+
+def test_cpus_copy_to_each_other_with_no_staging(monkeypatch):
+    x = sharded(array := numbers(2, 10), devices(2, "CPU"))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(Device["CPU"]), "copy_out", None)
+        total = x.sum(0).realize()
+    close(total, array.sum(0))
 
 
 def test_a_ring_takes_any_size_and_operation():

@@ -254,3 +254,18 @@ class CopiesFromPeers(Protocol):
     ) -> bool:
         """Queue a copy, in order with the work of both devices; or return False, and do nothing."""
         ...
+
+
+@runtime_checkable
+class CopiesInBackground(Protocol):
+    """A device that can copy from a peer while both compute. Otherwise the copy holds them up."""
+
+    def begin_copy_from_peer(
+        self, destination: Region, peer: Device, source: Region, nbytes: int
+    ) -> Callable[[], None] | None:
+        """Queue a copy behind the work of both devices so far; or return None, and do nothing.
+
+        Calling the result puts the later work of both behind the copy. Until then, the core leaves
+        `destination` alone, and neither writes nor frees `source`.
+        """
+        ...

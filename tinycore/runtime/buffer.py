@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tinycore.backend.contract import CopiesFromPeers, MapsHostMemory, Region
+from tinycore.backend.contract import CopiesFromPeers, CopiesInBackground, MapsHostMemory, Region
 from tinycore.ir.numbers import Array
 from tinycore.ir.observers import Observers, observers
 from tinycore.runtime.counters import GlobalCounters
@@ -135,6 +135,18 @@ class Buffer:
             start = _copy_begins(self.device)
             open_device(self.device).copy_out(memory, self.region)
             _copy_ends(self.device, None, memory.nbytes, start)
+
+    def begin_copy_from(self, source: Buffer) -> Callable[[], None] | None:
+        """As `CopiesInBackground` says, from another device. With None, the copy is in order."""
+        owner = open_device(self.device)
+        if hasattr(owner, "begin_copy_from_peer") and isinstance(owner, CopiesInBackground):
+            peer = open_device(source.device)
+            if join := owner.begin_copy_from_peer(self.region, peer, source.region, self.nbytes):
+                self.writes += 1
+                GlobalCounters.bytes_received[self.device] += self.nbytes
+                return join
+        self.copy_from(source)
+        return None
 
     def copy_from(self, source: Buffer) -> None:
         self.writes += 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ PartSlot = tuple[int, int]
 
 class Action(NamedTuple):
     commands: CommandList | None
-    """None copies the second of `slots` into the first."""
+    """None copies the second of `slots` into the first. No later action writes the second."""
     slots: Sequence[PartSlot]
     allocates: Sequence[tuple[PartSlot, str, int]]
     """The slots that no earlier action uses, each with its device and bytes."""
@@ -46,12 +46,24 @@ class GroupCommands:
             buffer = self.fixed.get(position) or next(passed)
             assert isinstance(buffer, ShardedBuffer) and buffer.layout == self.layouts[position]
             live.update(zip(slots, buffer.parts))
-        for commands, slots, allocates, frees in self.actions:
-            for slot, device, nbytes in allocates:
-                live[slot] = Buffer(device, nbytes)
-            if commands is None:
-                live[slots[0]].copy_from(live[slots[1]])
-            else:
-                commands.run([live[slot] for slot in slots], scalars)
-            for slot in frees:
-                del live[slot]
+        # By destination, the copies that run beside the kernels. Each keeps its buffers alive.
+        arriving: dict[PartSlot, tuple[Callable[[], None], list[Buffer]]] = {}
+        try:
+            for commands, slots, allocates, frees in self.actions:
+                for slot, device, nbytes in allocates:
+                    live[slot] = Buffer(device, nbytes)
+                for slot in slots if arriving else ():
+                    if slot in arriving:
+                        arriving[slot][0]()
+                        del arriving[slot]
+                used = [live[slot] for slot in slots]
+                if commands is not None:
+                    commands.run(used, scalars)
+                elif join := used[0].begin_copy_from(used[1]):
+                    arriving[slots[0]] = join, used
+                del used
+                for slot in frees:
+                    del live[slot]
+        finally:
+            for join, _ in arriving.values():
+                join()

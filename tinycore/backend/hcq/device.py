@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import time
 import weakref
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tinycore.backend.allocators import CachingAllocator
@@ -36,6 +37,8 @@ class HCQDevice(Device):
 
     copy_engine: str | None = "copy"
     """The engine that copies. With None the host does, and must be able to reach all memory."""
+    background_engine: str | None = None
+    """An engine that can copy from peers while "compute" runs. It may be `copy_engine`."""
     ticks_per_second: float = 1e9
     signal_limit: int = (1 << 31) - 1024
     signal_interval: int = 1
@@ -61,7 +64,7 @@ class HCQDevice(Device):
 
     @abstractmethod
     def new_queue(self, engine: str) -> CommandQueue:
-        """An empty queue for "compute", or for `copy_engine`."""
+        """An empty queue for "compute", for `copy_engine` or for `background_engine`."""
 
     def check_fault(self) -> None:
         """Called again and again during a wait. Raise DeviceError if the device has failed."""
@@ -204,6 +207,41 @@ class HCQDevice(Device):
             with theirs.submission("compute") as queue:  # it must not overwrite the source yet
                 peer._follow(queue, self)
         return True
+
+    @functools.cached_property
+    def _background(self) -> Timeline:
+        """Copies in the background have an order of their own, so no kernel waits for them."""
+        return Timeline(self)
+
+    def begin_copy_from_peer(
+        self, destination: Region, peer: Device, source: Region, nbytes: int
+    ) -> Callable[[], None] | None:
+        if not isinstance(peer, type(self)) or self.background_engine is None:
+            return None
+        self.timeline.check_process()
+        first, second = sorted((self.timeline, peer.timeline), key=id)
+        with first.lock, second.lock:
+            line = self._background
+            line.reached(line.last)  # forgets the copies that are done
+            if not self.map_peer(peer, source.handle):
+                return None
+            names = [f"a copy from {peer.name}"]
+            with line.submission(self.background_engine, names, signal=True) as queue:
+                line.follow(queue, self.timeline)
+                self._follow(queue, peer)
+                queue.barrier()
+                queue.copy(_address(destination), _address(source), nbytes)
+            point, (signal, value) = line.last, line.last_signal
+
+        def join() -> None:
+            with first.lock, second.lock:
+                if signal.memory is not None and not peer.map_peer(self, signal.memory):
+                    line.wait(point)
+                for device in () if line.reached(point) else (self, peer):
+                    with device.timeline.submission("compute", names) as queue:
+                        queue.wait(signal, value)
+
+        return join
 
     def _follow(self, queue: CommandQueue, peer: HCQDevice) -> None:
         peer.timeline.flush()

@@ -55,6 +55,11 @@ class Timeline:
         return self._signals[-1]
 
     @property
+    def last_signal(self) -> tuple[Signal, int]:
+        """What a queue waits for, to come after the point `signalled`."""
+        return self.signal, self.signalled - self._start
+
+    @property
     def in_own_process(self) -> bool:
         return os.getpid() == self._process
 
@@ -88,7 +93,7 @@ class Timeline:
             queue = self._device.new_queue(engine)
             queue.reserve = self._chunks.reserve
             if self._switched and self.signalled > self._finished:
-                queue.wait(self.signal, self.signalled - self._start)
+                queue.wait(*self.last_signal)
             yield queue
             self._submit(queue, names, signal)
 
@@ -122,7 +127,7 @@ class Timeline:
         """Make `queue` wait for all that has been submitted to another device."""
         other.flush()
         if other.signalled > other._finished:
-            queue.wait(other.signal, other.signalled - other._start)
+            queue.wait(*other.last_signal)
 
     def reached(self, point: int) -> bool:
         if point > self._finished:

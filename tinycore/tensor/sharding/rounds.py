@@ -2,6 +2,7 @@
 
 A device's whole graph is scheduled at once, with what it receives as inputs and what it sends as
 results, so fusion works as on one device. Each step then goes in the first round that it can.
+Where devices copy in the background, a large transfer leaves as soon as its source is computed.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from tinycore.backend.contract import CopiesInBackground
 from tinycore.ir.graph import toposort
 from tinycore.ir.ops import Ops
 from tinycore.ir.uop import UOp
@@ -26,6 +28,8 @@ from tinycore.tensor.sharding.partition import Partition
 
 _Work = tuple[Sequence[Step] | None, list[PartSlot]]
 """Steps on one device, or else a transfer; and the slots that are used."""
+
+EARLY_BYTES = 32 * 1024  # a smaller transfer is not worth cutting a command list in two
 
 
 def _arrivals(results: Iterable[UOp], transfers: Mapping[UOp, Transfer]) -> dict[UOp, int]:
@@ -92,6 +96,35 @@ class _Member:
         self.rounds = _by_round(steps, self.arrivals, self.sizes, first_free)
 
 
+def _in_order(
+    members: Sequence[_Member], transfers: Mapping[tuple[PartSlot, PartSlot], int]
+) -> list[_Work]:
+    """`transfers` has the round of each destination and source."""
+    overlaps = [isinstance(open_device(x.name), CopiesInBackground) for x in members]
+    early = {
+        sent
+        for (i, slot), sent in transfers
+        if overlaps[i] and members[i].sizes[slot] >= EARLY_BYTES
+    }
+    # Sorted by round, by piece of a round, and then with a piece's transfers after all its steps.
+    timed: list[tuple[tuple[int, int, int], _Work]] = []
+    leaves_at: dict[PartSlot, tuple[int, int, int]] = {}
+    for i, member in enumerate(members):
+        rounds = sorted(member.rounds.items())
+        last = {x.buffers[0]: (n, end) for n, steps in rounds for end, x in enumerate(steps, 1)}
+        cuts = {place: slot for slot, place in last.items() if (i, slot) in early}
+        for number, steps in rounds:
+            ends = sorted({0, len(steps), *(end for n, end in cuts if n == number)})
+            for piece, (start, end) in enumerate(itertools.pairwise(ends)):
+                used = dict.fromkeys((i, x) for step in steps[start:end] for x in step.buffers)
+                timed.append(((number, piece, 0), (steps[start:end], list(used))))
+                if (number, end) in cuts:
+                    leaves_at[i, cuts[number, end]] = number, piece, 1
+    for slots, number in transfers.items():
+        timed.append((leaves_at.get(slots[1], (number, -1, 0)), (None, list(slots))))
+    return [work for _, work in sorted(timed, key=lambda item: item[0])]
+
+
 def _actions(
     work: Sequence[_Work], members: Sequence[_Member], given: set[PartSlot]
 ) -> list[Action]:
@@ -134,7 +167,7 @@ def schedule_on_group(
         for i, name in enumerate(devices)
     ]
 
-    work = defaultdict[int, list[_Work]](list)
+    transfers: dict[tuple[PartSlot, PartSlot], int] = {}
     unused = itertools.count(exchange.next_slot)
     for arrived, number in _arrivals(
         itertools.chain(*results.values()), exchange.transfers
@@ -143,7 +176,7 @@ def schedule_on_group(
         members[destination].arrivals[slot] = number
         members[destination].sizes[slot] = nbytes(arrived)
         sent = members[origin].slot_to_send(node, next(unused))
-        work[number].append((None, [(destination, slot), (origin, sent)]))
+        transfers[(destination, slot), (origin, sent)] = number
 
     further = [(node, partition.layouts[node]) for node in sink.src[len(sink.arg) :]]
     wanted = {i: request for i, request in enumerate(further) if request in partition.parts}
@@ -152,9 +185,6 @@ def schedule_on_group(
         member.schedule(
             [partition.parts[x][i] for x in wanted.values()], first_temporary, variables
         )
-        for number, steps in member.rounds.items():
-            used = dict.fromkeys((i, slot) for step in steps for slot in step.buffers)
-            work[number].append((steps, list(used)))
 
     given = [[(i, slot) for i in exchange.devices] for slot in range(slot_count)]
     kept = []
@@ -163,6 +193,5 @@ def schedule_on_group(
             layouts[len(given)] = wanted[number][1]
             given.append(list(enumerate(slots)))
             kept.append(number)
-    in_order = [item for number in sorted(work) for item in work[number]]
-    actions = _actions(in_order, members, set(itertools.chain(*given)))
+    actions = _actions(_in_order(members, transfers), members, set(itertools.chain(*given)))
     return GroupCommands(actions, given, [layouts[slot] for slot in range(len(given))]), kept

@@ -32,6 +32,7 @@ def _uses_aql(node: Node) -> bool:
 
 
 class AMDDevice(HCQDevice):
+    background_engine = "copy"
     ticks_per_second = 1e8
 
     def __init__(self, name: str, compiler: Compiler, process: Process, node: Node) -> None:

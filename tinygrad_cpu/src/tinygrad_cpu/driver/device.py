@@ -164,6 +164,13 @@ class CPUDevice(Device):
     def copy(self, destination: Region, source: Region, nbytes: int) -> None:
         ctypes.memmove(_address(destination), _address(source), nbytes)
 
+    def copy_from_peer(
+        self, destination: Region, peer: Device, source: Region, nbytes: int
+    ) -> bool:
+        if isinstance(peer, CPUDevice):
+            self.copy(destination, source, nbytes)
+        return isinstance(peer, CPUDevice)
+
     def load(self, program: Program) -> _Loaded:
         return _Loaded(program)
 

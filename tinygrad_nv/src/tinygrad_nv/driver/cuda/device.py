@@ -22,15 +22,17 @@ _SHARED_WITHOUT_ASKING = 48 << 10
 
 
 class CUDADevice(HCQDevice):
-    # All of a device's work is in one order, so a second stream would only add waits.
+    # Other copies are in one order with the kernels, so a stream of theirs would only add waits.
     copy_engine = "compute"
+    background_engine = "background"
     signal_interval = 16
 
     def __init__(self, name: str, compiler: Compiler, library: Library, index: int) -> None:
         self.context = Context(library, index)
         with self.context as cuda:
             # A blocking stream would wait for whatever other libraries put on the default one.
-            self.stream = cuda.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.stream, self._second_stream = (cuda.cuStreamCreate(flags) for _ in range(2))
         gpu, version = library.devices()[index], library.version_name
         self.description = (
             f"{gpu.name}, {gpu.multiprocessors} SMs, {compiler.target.arch}, {version}"
@@ -55,14 +57,16 @@ class CUDADevice(HCQDevice):
             (cuda.cuMemFree if allocation.host is None else cuda.cuMemFreeHost)(allocation.address)
 
     def new_queue(self, engine: str) -> StreamQueue:
-        return StreamQueue(self.context, self.stream)
+        return StreamQueue(
+            self.context, self.stream if engine == "compute" else self._second_stream
+        )
 
     def new_signal(self) -> EventSignal:
         return EventSignal(self.context)
 
     def seconds_between(self, start: Any, end: Any) -> float:
         with self.context as cuda:
-            return cuda.cuEventElapsedTime(start.clock, end.clock) / 1e3
+            return cuda.milliseconds_between(start.clock, end.clock) / 1e3
 
     def describe_hang(self) -> str:
         return advice.HANG
