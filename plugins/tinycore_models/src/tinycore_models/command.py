@@ -49,14 +49,17 @@ def generate_command(arguments: argparse.Namespace) -> int:
     if arguments.perplexity_text is not None and arguments.quantize is None:
         raise ValueError("--perplexity-text needs --quantize")
     sampler = _sampler(arguments)
-    device = Device.DEFAULT
-    Device[device]  # a device that cannot be had should fail before a download
+    devices = [x.strip() for x in (arguments.devices or Device.DEFAULT).split(",")]
+    for device in devices:
+        Device[device]  # a device that cannot be had should fail before a download
     checkpoint = Checkpoint(arguments.model)
     chat = None if arguments.raw else checkpoint.encode_chat(arguments.prompt)
     prompt, echo = (chat, "") if chat else (checkpoint.encode(arguments.prompt), arguments.prompt)
     model, quality = (
         _quantized(checkpoint, arguments) if arguments.quantize else (checkpoint.load_model(), {})
     )
+    if arguments.devices:
+        model.shard_(devices)
 
     stream = TextStream(checkpoint.tokenizer, continues=bool(echo))
     tokens: list[int] = []
@@ -85,7 +88,7 @@ def generate_command(arguments: argparse.Namespace) -> int:
     print(json.dumps(result) if arguments.json else rest, flush=True)
     if len(tokens) < arguments.max_tokens and tokens[-1] not in checkpoint.end_tokens:
         print(f"stopped: the model's context of {model.context} tokens is full", file=sys.stderr)
-    report = f"{device}: prompt {len(prompt)} tokens, {prefill_rate:.1f} tokens/s; "
+    report = f"{', '.join(devices)}: prompt {len(prompt)} tokens, {prefill_rate:.1f} tokens/s; "
     report += f"{len(tokens)} new in {sum(seconds):.2f} s"
     print(report + (f", decoding {decode_rate:.1f} tokens/s" if steps else ""), file=sys.stderr)
     return 0

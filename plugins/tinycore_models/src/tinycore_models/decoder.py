@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tinycore import Tensor, TinyJit, Variable
+from tinycore import Device, Tensor, TinyJit, Variable
 
 CHUNK = 256
 """The most tokens in one pass. Buffers are as large as a Variable's bound, so it is kept small."""
@@ -33,8 +33,10 @@ class KVCache:
         self.heads, self.width = heads, width
         self.stored: list[Tensor] = []
 
-    def grow(self, capacity: int) -> None:
-        larger = [Tensor.empty(self.heads, capacity, self.width) for _ in range(2)]
+    def grow(self, capacity: int, device: Any) -> None:
+        larger = [Tensor.empty(self.heads, capacity, self.width, device=device) for _ in range(2)]
+        if isinstance(device, tuple):
+            larger = [x.shard(device, 0) for x in larger]
         for new, old in zip(larger, self.stored):
             new[:, : old.shape[1]].assign(old)
             new.realize()
@@ -63,6 +65,7 @@ class Decoder(ABC):
         self._memory = memory  # that the weights lie in
         self.context, self.vocabulary, self._caches = context, vocabulary, caches
         self.chunk, self.capacity = min(CHUNK, context), 0
+        self.device: Any = Device.DEFAULT
         self._length = Variable("length", 1, self.chunk)
 
     @abstractmethod
@@ -72,6 +75,10 @@ class Decoder(ABC):
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
         """The logits of each row of `hidden`."""
+
+    def shard_(self, devices: Sequence[str]) -> None:
+        """Divide the weights and the cache among `devices`. The sequence starts anew."""
+        raise ValueError("only the Llama family runs on several devices")
 
     def reserve(self, positions: int) -> None:
         """Make room for so many positions, or for the whole context if that is less."""
@@ -85,13 +92,13 @@ class Decoder(ABC):
         self._prefill, self._decode = TinyJit(self._next_logits), TinyJit(self._next_logits)
         self._score = TinyJit(self._loss)
         for cache in self._caches:
-            cache.grow(capacity)
+            cache.grow(capacity, self.device)
         self.capacity, self._start = capacity, Variable("start", 0, capacity - 1)
 
     def _forward(self, tokens: Tensor, start: Any, length: Any) -> Tensor:
         span = Span(start, length, None)
         if tokens.shape != (1,):
-            positions = Tensor.arange(self.capacity)
+            positions = Tensor.arange(self.capacity, device=self.device)
             visible = positions.shrink(((0, start + length),)) <= span.of(positions).unsqueeze(1)
             span = span._replace(visible=visible)
         return self.hidden(tokens.shrink(((0, length),)), span)
@@ -102,7 +109,8 @@ class Decoder(ABC):
 
     def _loss(self, tokens: Tensor, start: Any, length: Any, targets: Tensor) -> Tensor:
         logits = self.logits(self._forward(tokens, start, length))
-        is_target = targets.shrink(((0, length),)).unsqueeze(1) == Tensor.arange(self.vocabulary)
+        every = Tensor.arange(self.vocabulary, device=self.device)
+        is_target = targets.shrink(((0, length),)).unsqueeze(1) == every
         return (logits.logsumexp(1) - is_target.where(logits, 0).sum(1)).sum().realize()
 
     def _admit(self, tokens: Sequence[int], start: int) -> None:
@@ -117,14 +125,14 @@ class Decoder(ABC):
     def _chunks(self, tokens: Sequence[int], start: int) -> Iterator[tuple[Tensor, Any, Any]]:
         for offset in range(0, len(tokens), self.chunk):
             part = list(tokens[offset : offset + self.chunk])
-            padded = Tensor(part + [0] * (self.chunk - len(part)))
+            padded = Tensor(part + [0] * (self.chunk - len(part)), self.device)
             yield padded, self._start.bind(start + offset), self._length.bind(len(part))
 
     def __call__(self, tokens: Sequence[int], start: int) -> Tensor:
         """The logits of what follows `tokens`, which follow the first `start` tokens seen."""
         self._admit(tokens, start)
         if len(tokens) == 1:
-            return self._decode(Tensor(list(tokens)), self._start.bind(start))
+            return self._decode(Tensor(list(tokens), self.device), self._start.bind(start))
         for chunk in self._chunks(tokens, start):
             logits = self._prefill(*chunk)
         return logits

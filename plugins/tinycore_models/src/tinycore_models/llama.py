@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tinycore import Tensor, dtypes
+from tinycore import Tensor, dtypes, nn
 from tinycore_models import rotary
 from tinycore_models.decoder import Decoder, KVCache, Span
 from tinycore_models.settings import Settings
@@ -104,8 +104,22 @@ class Llama(Decoder):
         caches = [block.cache for block in self.blocks]
         super().__init__(config.context, config.vocabulary, caches, weights.memory)
 
+    def shard_(self, devices: Sequence[str]) -> None:
+        """Tensor parallelism (arXiv:1909.08053): by heads and inner units, two all-reduces a block."""
+        by_outputs: list[object] = [self.token_table, self.head]
+        by_inputs: list[object] = []
+        for block in self.blocks:
+            by_outputs += [block.query, block.key, block.value, block.gate, block.up]
+            by_inputs += [block.attention_out, block.down]
+            block.cache.stored = []
+        axes = {id(x): 0 for x in nn.state.get_parameters(by_outputs) if x.ndim > 1}
+        axes |= {id(x): 1 for x in nn.state.get_parameters(by_inputs) if x.ndim > 1}
+        for tensor in nn.state.get_parameters(self):
+            tensor.shard_(devices, axes.get(id(tensor))).realize()
+        self.device, self.capacity = self.frequencies.device, 0
+
     def hidden(self, tokens: Tensor, span: Span) -> Tensor:
-        positions = span.of(Tensor.arange(self.capacity))
+        positions = span.of(Tensor.arange(self.capacity, device=self.device))
         rotation = rotary.Rotation.at(positions, self.frequencies, self.pairs_are_adjacent)
         x = self.token_table.rows(tokens)
         for block in self.blocks:

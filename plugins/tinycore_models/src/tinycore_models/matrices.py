@@ -96,5 +96,5 @@ class Blocks:
 
 def bit_fields(packed: Tensor, bits: int) -> Tensor:
     """The fields of `bits` bits in each byte, lowest first, on a new axis before the last."""
-    shifts = Tensor.arange(0, 8, bits).unsqueeze(1)
+    shifts = Tensor.arange(0, 8, bits, device=packed.device).unsqueeze(1)
     return (packed.unsqueeze(-2).int() >> shifts) & ((1 << bits) - 1)

@@ -56,5 +56,6 @@ def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentPars
         metavar="FILE",
         help="the text to measure that change on (default: a short sample of English)",
     )
+    add("--devices", metavar="A,B", help="divide a Llama among these, as in CPU:0,CPU:1")
     add("--json", action="store_true", help="print one JSON object when done")
     parser.set_defaults(run=_generate)

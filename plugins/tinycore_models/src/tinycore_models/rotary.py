@@ -45,7 +45,7 @@ class Rotation(NamedTuple):
     def at(positions: Tensor, frequencies: Tensor, pairs_are_adjacent: bool) -> Rotation:
         """A pair is two neighbours in GGUF files, and otherwise half a head apart."""
         angles = positions.float().reshape(positions.shape[0], 1, 1) * frequencies
-        signs = Tensor.arange(-1, 2, 2).float()
+        signs = Tensor.arange(-1, 2, 2, device=angles.device).float()
         axis = 3 if pairs_are_adjacent else 2
         angles, signs = angles.unsqueeze(axis), signs if pairs_are_adjacent else signs.unsqueeze(1)
         return Rotation(angles.cos().contiguous(), (angles.sin() * signs).contiguous(), axis)

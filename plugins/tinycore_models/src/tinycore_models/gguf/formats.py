@@ -71,7 +71,7 @@ def _q4_0(scale: Tensor, packed: Tensor) -> Tensor:
 
 def _q5_0(scale: Tensor, high: Tensor, low: Tensor) -> Tensor:
     """`high` has a bit for each weight, in order."""
-    top = (high.int().unsqueeze(3) >> Tensor.arange(16)) & 1
+    top = (high.int().unsqueeze(3) >> Tensor.arange(16, device=high.device)) & 1
     return ((bit_fields(low, 4) | (top << 4)) - 16).float() * _split(scale.float(), 1, 1)
 
 
