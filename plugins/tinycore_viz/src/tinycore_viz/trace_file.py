@@ -1,0 +1,78 @@
+"""The trace's format: a header, then one JSON array a line. The README lists the records.
+
+It is only ever appended to, so all but the last line survives a crash.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+FORMAT, VERSION = "tinycore-trace", 1
+_FLUSH_SECONDS = 0.1
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Writer:
+    """`add` takes no lock and does no I/O, so a finalizer may call it. A thread writes."""
+
+    def __init__(self, path: str | os.PathLike[str], header: dict[str, Any]) -> None:
+        self._path = Path(path)
+        if self._path.is_file():
+            with self._path.open("rb") as old:
+                if (start := old.read(64)) and FORMAT.encode() not in start:
+                    raise FileExistsError(f"{path} exists and is no trace; record to another path")
+        self._file = self._path.open("wb", buffering=0)
+        self._waiting: deque[Any] = deque([{"format": FORMAT, "version": VERSION, **header}])
+        self.add = self._waiting.append
+        self._closing, self._failed = threading.Event(), False
+        self._flush()
+        self._thread = threading.Thread(target=self._keep_writing, name="tinycore_viz", daemon=True)
+        self._thread.start()
+
+    def _keep_writing(self) -> None:
+        while not self._closing.wait(_FLUSH_SECONDS):
+            self._flush()
+
+    def _flush(self) -> None:
+        records = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        if not records or self._failed:
+            return
+        left = memoryview(("\n".join(map(_encode, records)) + "\n").encode())
+        try:
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:  # a full disk must not end the user's program
+            self._failed = True
+            print(f"The trace {self._path} ends here: {error.strerror}", file=sys.stderr)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self.add(("end",))
+        self._flush()
+        self._file.close()
+
+
+def read_trace(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Iterator[tuple[int, bytes]]]:
+    """The header, and each later line that is not blank, with its number."""
+    lines = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    try:
+        header = json.loads(next(numbered)[1])
+    except (StopIteration, ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a trace; `VIZ=1 python script.py` records one")
+    if header.get("version") != VERSION:
+        raise ValueError(
+            f"{path} is a trace of version {header.get('version')}, and this tinycore_viz reads "
+            f"version {VERSION}; upgrade it"
+        )
+    return header, numbered
