@@ -2,7 +2,8 @@
 
 Each function has the C prototype that NVIDIA's cudaTypedefs.h gives for the version that the
 bindings ask for. Run as a script, with the library's folder in LD_LIBRARY_PATH, it goes through
-everything that the driver does, and prints the functions that were called.
+everything that the driver does, and prints the functions that were never called. Its arguments are
+that header and the version of libcuda, which has no function of a later one.
 """
 
 import ctypes
@@ -30,6 +31,9 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
   *found = itself ? (void *)cuGetProcAddress_v2 : resolve(name, version);
   if (status) *status = !*found;
   return 0;
+}
+int cuEventElapsedTime(float *time, void *start, void *end) {
+  return ((int (*)(float *, void *, void *))resolve("cuEventElapsedTime", 2000))(time, start, end);
 }
 """
 simulated, kept, result_types = Libcuda(chip_for("sm_90")), [], {}
@@ -127,6 +131,8 @@ def install(header):
     def resolve(name, version):
         if (ours := name.decode().replace("InstantiateWithFlags", "Instantiate")) not in names:
             return None
+        if version > simulated.version:
+            return None
         kept.append(export(ours, prototype(header, name.decode(), version)))
         return ctypes.cast(kept[-1], ctypes.c_void_p).value
 
@@ -143,7 +149,9 @@ def tour():
 
     assert Device.DEFAULT == "NV"
     device = Device["NV"]
-    assert device.description == "simulated H100, 132 SMs, sm_90, CUDA 13.0"
+    assert (
+        device.description == f"simulated H100, 132 SMs, sm_90, CUDA {simulated.version // 1000}.0"
+    )
     values = np.arange(600, dtype=np.float32).reshape(20, 30) / 100
     step = TinyJit(lambda x, n: ((x @ x.T).contiguous()[:n].sum() * 2).realize())
     for n in range(1, 6):
@@ -177,6 +185,7 @@ def tour():
 
 
 if __name__ == "__main__":
+    simulated.version = int(sys.argv[2])
     offered = install(Path(sys.argv[1]).read_text())
     tour()
     print("never called:", sorted(set(offered) - set(result_types)))

@@ -227,3 +227,20 @@ def test_a_binary_of_another_format_is_refused():
     assert Code.unpack(code.pack()) == code
     with pytest.raises(DeviceError, match="this version"):
         Code.unpack(code.cubin)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
+@pytest.mark.parametrize(
+    ("dtype", "version"),
+    [("bfloat16", "7.8"), ("int8", "7.8"), ("fp8e4m3", "8.4"), ("fp8e5m2", "8.4")],
+)
+def test_only_fp8_needs_newer_ptx_than_the_oldest_driver_reads(
+    assembled, nvidia_tools, arch, dtype, version
+):
+    def work():
+        x = Tensor(np.ones((64, 64)), dtype=dtype)
+        x.matmul(x, dtype="int32" if dtype == "int8" else "float32").realize()
+
+    ((ptx, _),) = assembled(arch, work)
+    assert "mma.sync" in ptx
+    assert f".version {version}" in ptx

@@ -33,10 +33,10 @@ def fresh_device(interface, arch="sm_90", version=None, index=0, **changes):
     return interfaces.open_kernel(spec, client, SimulatedKernelDevice)
 
 
-def program_of(device, body, shared_bytes=0, name="handmade"):
+def program_of(device, body, shared_bytes=0, name="handmade", version="7.8"):
     """One thread, with the buffer %data and the float %amount."""
     ptx = f"""
-    .version 8.7
+    .version {version}
     .target sm_75
     .address_size 64
     .extern .shared .align 16 .b8 tile[];

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import libcuda_shim
 import pytest
-from test_driver import ADD, fresh_device, holding, program_of, run, value_in
+from test_driver import ADD, fresh_device, holding, program_of, value_in
 from tinygrad_nv.driver.cuda import graph
 from tinygrad_nv.driver.cuda.library import Library
 from tinygrad_nv.simulator.chips import chip_for
@@ -19,14 +19,17 @@ from tinycore.backend import Copy, DeviceError, DeviceSpec, Launch, Region, Slot
 from tinygrad_nv import interfaces
 
 
-def test_every_call_goes_through_the_real_bindings_and_their_c_interface(tmp_path, nvidia_tools):
+@pytest.mark.parametrize("version", ["12000", "13000"])
+def test_every_call_goes_through_the_real_bindings_and_their_c_interface(
+    tmp_path, nvidia_tools, version
+):
     library = tmp_path / "libcuda.so.1"
     build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", library]
     subprocess.run(build, input=libcuda_shim.SOURCE, text=True, check=True)
     header = Path(nvidia_tools).parent.parent / "include/cudaTypedefs.h"
     environment = {k: v for k, v in os.environ.items() if k != "DEV"}
     environment["LD_LIBRARY_PATH"] = str(tmp_path)
-    command = [sys.executable, libcuda_shim.__file__, header]
+    command = [sys.executable, libcuda_shim.__file__, header, version]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.stdout == "never called: []\n", done.stderr
 
@@ -89,7 +92,7 @@ def test_peers_copy_without_the_host():
 def test_a_driver_older_than_the_code_is_told_to_update():
     advice = re.escape("update NVIDIA's display driver (it supports CUDA ")
     with pytest.raises(DeviceError, match=rf"UNSUPPORTED_PTX_VERSION.*{advice}12\.4"):
-        run(fresh_device("SIM", version=12040), ADD)
+        (device := fresh_device("SIM", version=12040)).load(program_of(device, ADD, version="8.7"))
     with pytest.raises(DeviceError, match=rf"CUDA 12\.0.*{advice}11\.8"):
         fresh_device("SIM", version=11080)
 

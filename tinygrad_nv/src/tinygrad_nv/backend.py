@@ -6,21 +6,19 @@ Every process that looks for its best device imports this, so the rest is import
 from __future__ import annotations
 
 import ctypes
-import sys
 
 from tinycore.backend import Backend, Compiler, Device, DeviceError, DeviceSpec, hookimpl
-from tinygrad_nv.driver import advice
+from tinygrad_nv.driver import LIBCUDA, advice
 
 _INTERFACES = ("CUDA", "KERNEL", "SIM", "SIM_KERNEL")
 
 
 def _require_libcuda() -> None:
-    name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     try:
-        ctypes.CDLL(name)
+        ctypes.CDLL(LIBCUDA)
     except OSError as error:
         raise DeviceError(
-            f"NV needs {name} ({error}); {advice.INSTALL_DRIVER}. DEV=SIM+NV needs no GPU"
+            f"NV needs {LIBCUDA} ({error}); {advice.INSTALL_DRIVER}. DEV=SIM+NV needs no GPU"
         ) from error
 
 

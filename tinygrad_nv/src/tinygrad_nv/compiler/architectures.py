@@ -14,7 +14,7 @@ from tinygrad_nv.tensor_cores import tensor_cores
 class Architecture:
     capability: int
     ptx_version: int
-    """The oldest that has every instruction we use, so that as old a driver as possible will do."""
+    """The oldest that has the chip, so that as old a driver as possible will do."""
     shared_kib: int
     """The most that a block can ask for, by the CUDA programming guide."""
     multiprocessors: int
@@ -51,8 +51,8 @@ _ALL = (
     Architecture(75, 65, 64, 40),
     Architecture(80, 70, 163, 108),
     Architecture(86, 71, 99, 82),
-    Architecture(89, 84, 99, 128),
-    Architecture(90, 84, 227, 132),
+    Architecture(89, 78, 99, 128),
+    Architecture(90, 78, 227, 132),
     Architecture(100, 86, 227, 148),
     Architecture(120, 87, 99, 170),
 )

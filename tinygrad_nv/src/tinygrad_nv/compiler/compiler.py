@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from tinycore.backend import (
@@ -22,6 +23,7 @@ from tinygrad_nv.renderer import CUDARenderer, PTXRenderer
 
 _FOLDERS = [Path(__file__).parent.parent / name for name in ("compiler", "renderer")]
 _CUDA_FLAGS = ("--fmad=false", "-w")  # only a MULADD may fuse
+_FP8_MMA, _FP8_PTX_VERSION = re.compile(r"mma\S*\.(e4m3|e5m2)"), 84
 
 
 class NVCompiler(GPUCompiler):
@@ -75,8 +77,12 @@ class NVCompiler(GPUCompiler):
         if self._cuda:
             ptx = tools.nvcc(source, self.arch, *_CUDA_FLAGS)
         else:
-            name, version = self._architecture.name, f"+ptx{self._architecture.ptx_version}"
-            ptx = compile_llvm(source, "nvptx64-nvidia-cuda", name, [version], True).decode()
+            name, version = self._architecture.name, self._architecture.ptx_version
+            if _FP8_MMA.search(source):
+                version = max(version, _FP8_PTX_VERSION)
+            ptx = compile_llvm(
+                source, "nvptx64-nvidia-cuda", name, [f"+ptx{version}"], True
+            ).decode()
         wants_cubin = self._cubin or self._cuda
         return Code(ptx, tools.assemble(ptx, self.arch) if wants_cubin else b"").pack()
 

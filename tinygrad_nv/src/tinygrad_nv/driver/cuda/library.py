@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver
 
 from tinycore.backend import DeviceError
-from tinygrad_nv.driver import advice
+from tinygrad_nv.driver import LIBCUDA, advice
 
-_OLDEST_VERSION = 12000
+_OLDEST_VERSION, _HAS_ELAPSED_TIME_V2 = 12000, 12080
 _SUCCESS, _NOT_READY = driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_NOT_READY
 _TOO_OLD = "The driver is older than this code; update NVIDIA's display driver"
 _FAULTS = (
@@ -93,6 +94,15 @@ class Library:
         if status not in (_SUCCESS, _NOT_READY):
             raise self.error("cuEventQuery", status)
         return status == _SUCCESS
+
+    def milliseconds_between(self, start: Any, end: Any) -> float:
+        if self.version >= _HAS_ELAPSED_TIME_V2 or self.bindings is not driver:
+            return self.cuEventElapsedTime(start, end)
+        # cuda-bindings 13 knows only the second version. libcuda exports the first by this name.
+        found, events = ctypes.c_float(), [ctypes.c_void_p(int(x)) for x in (start, end)]
+        if status := ctypes.CDLL(LIBCUDA).cuEventElapsedTime(ctypes.byref(found), *events):
+            raise self.error("cuEventElapsedTime", driver.CUresult(status))
+        return found.value
 
     def load_module(self, image: bytes) -> Any:
         """`image` is a cubin, or PTX that ends in a zero byte."""
