@@ -172,6 +172,29 @@ def test_the_scaled_mfma_takes_a_scale_for_each_32_depths_from_the_chosen_byte()
     assert_array_equal(data[:64].view(np.float32), 32 * (1 + 2 + 4 + 8) / 2)
 
 
+def test_rare_integer_instructions_give_the_values_worked_out_by_hand():
+    cases = {
+        "v_perm_b32 v2, v4, v5, v6": 0xFF00FF34,
+        "v_alignbit_b32 v2, v4, v5, 8": 0x349ABCDE,
+        "v_bfe_i32 v2, v5, 8, 8": 0xFFFFFFDE,
+        "v_bfe_u32 v2, v5, 28, 8": 0x9,
+        "v_ffbh_i32 v2, v4": 19,
+        "v_ffbl_b32 v2, v5": 4,
+        "v_bitop3_b32 v2, v4, v5, v6 bitop3:0x30": 0x1234 & ~0x9ABCDEF0,
+        "v_add_u32_e64 v2, v5, v5 clamp": 0xFFFFFFFF,
+        "v_mul_hi_i32 v2, v5, v4": (0x9ABCDEF0 - (1 << 32)) * 0x1234 >> 32 & 0xFFFFFFFF,
+        "v_pk_sub_u16 v2, v5, v4 op_sel_hi:[1,0]": 0x8888CCBC,
+        "v_add_u32_sdwa v2, sext(v5), v4 src0_sel:BYTE_0 src1_sel:BYTE_1": 0x12 - 0x10,
+        "v_dot4_i32_i8 v2, v4, v5, 1": (0x34 * -0x10 + 0x12 * -0x22 + 1) & 0xFFFFFFFF,
+        "v_ashr_pk_u8_i32 v2, v4, v5, 5; v_and_b32 v2, 0xffff, v2": 0x0091,
+        "s_bfe_i32 s4, 56, 0x30003; v_mov_b32 v2, s4": 0xFFFFFFFF,
+    }
+    text = "v_mov_b32 v4, 0x1234; v_mov_b32 v5, 0x9abcdef0; v_mov_b32 v6, 0x0d0c0904"
+    for number, case in enumerate(cases):
+        text += f"; {case}; {STORE} offset:{4 * number}"
+    assert dict(zip(cases, run(text, "gfx950", items=1).tolist())) == cases
+
+
 def nearest(value, dtype):
     """Rounds once. The comparison is exact, where a cast of `float(value)` would round twice."""
     guess = dtype(float(value))

@@ -154,8 +154,9 @@ def _define_arithmetic(kind: str) -> None:
         f"{power} <- {kind}",
         lambda x: np.where(np.isfinite(x), np.frexp(x)[1], 0),
     )
-    define(f"v_div_scale_{kind}", three.replace("<-", "mask <-"), rounding.scale_for_division)
-    define(f"v_div_fmas_{kind}", f"{three} mask", rounding.fused_and_scaled_back)
+    if kind != "f16":
+        define(f"v_div_scale_{kind}", three.replace("<-", "mask <-"), rounding.scale_for_division)
+        define(f"v_div_fmas_{kind}", f"{three} mask", rounding.fused_and_scaled_back)
     define(f"v_div_fixup_{kind}", three, rounding.finish_division)
 
 

@@ -24,7 +24,9 @@ def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
         byte = both >> 8 * selector & 0xFF
         if selector.max() > 7:
             sign = (both >> 16 * (selector & 3) + 15 & 1) * 0xFF
-            byte = np.select([selector < 8, selector < 12, selector == 12], [byte, sign, 0], 0xFF)
+            byte = np.where(
+                selector < 8, byte, np.where(selector < 12, sign, wide(selector > 12) * 0xFF)
+            )
         result = result | byte << shift
     return result
 
