@@ -111,7 +111,7 @@ FAULTS = {
         ("%in, %at, %inside", "%in, 0:int32, %inside", "access"),
         ("%in, %at, %inside", "%in, %at, %at", "access"),
         ("%i, %y, True", "%i, 1:float16, True", "access"),
-        ("LOAD float32 %in", "LOAD float32x4 %in", "form"),
+        ("LOAD float32 %in", "LOAD float32x4 %in", "keeps_dtype"),
         ("%x, %j; ADD", "%in, %j; ADD", "operands_are_values"),
         ("%x, %j; ADD", "%x, %j, %i; ADD", "closes_ranges"),
         ("%x, %j; ADD", "%x, %j; XOR", "folds_with_a_reduction"),
