@@ -105,7 +105,7 @@ class Llama(Decoder):
         super().__init__(config.context, config.vocabulary, caches, weights.memory)
 
     def shard_(self, devices: Sequence[str]) -> None:
-        """Tensor parallelism (arXiv:1909.08053): by heads and inner units, two all-reduces a block."""
+        """By heads and inner units (arXiv:1909.08053), so that a block has two all-reduces."""
         by_outputs: list[object] = [self.token_table, self.head]
         by_inputs: list[object] = []
         for block in self.blocks:
