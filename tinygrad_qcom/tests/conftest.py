@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -27,3 +28,8 @@ def needs():
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {package}")
 
     return check
+
+
+@pytest.fixture(scope="session")
+def qemu(needs):
+    needs(shutil.which("qemu-hexagon"), "qemu-user")

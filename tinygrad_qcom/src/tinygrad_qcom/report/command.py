@@ -12,7 +12,7 @@ import numpy as np
 
 from tinycore import Device
 from tinycore.backend import DeviceError, DeviceSpec
-from tinygrad_qcom.report.network import MODES, logits_on
+from tinygrad_qcom.report.network import MODES, MODES_OF, logits_on
 
 
 def verdict(result: Path, expected: np.ndarray, tolerance: float) -> tuple[bool, str]:
@@ -39,22 +39,41 @@ def _reference() -> str:
 
 
 def report(arguments: argparse.Namespace) -> int:
-    name, quick = arguments.device, ["--quick"] * arguments.quick
-    if DeviceSpec.parse(name).name != "QCOM":
-        raise DeviceError(f"{name} is not an Adreno GPU; `tinycore check {name}` checks any device")
-    print(f"# {name}, an Adreno {Device[name].compiler.target.arch[1:]}\n", flush=True)
+    """With no device named, on each of the two that can be opened."""
+    if arguments.device:
+        return _report_on(arguments.device, arguments)
+    results = []
+    for name in MODES_OF:
+        try:
+            Device[name]
+        except DeviceError as error:
+            print(f"# {name} is left out: {error}\n", flush=True)
+        else:
+            results.append(_report_on(name, arguments))
+    return max(results, default=1)
+
+
+def _report_on(name: str, arguments: argparse.Namespace) -> int:
+    kind, quick = DeviceSpec.parse(name).name, ["--quick"] * arguments.quick
+    if kind not in MODES_OF:
+        raise DeviceError(
+            f"{name} is not an Adreno GPU or a Hexagon DSP; "
+            f"`tinycore check {name}` checks any device"
+        )
+    arch = Device[name].compiler.target.arch
+    print(f"# {name}, {'a Hexagon' if kind == 'DSP' else f'an Adreno {arch[1:]}'}\n", flush=True)
     only = ["--only", arguments.checks] * bool(arguments.checks)
     kit = subprocess.run([sys.executable, "-m", "tinycore", "check", name, *quick, *only])
     all_well, reference = not kit.returncode, _reference()
-    expected = logits_on(reference, arguments.quick)
+    expected = logits_on(reference, MODES_OF[kind][0], arguments.quick)
     print(f"\nFrames from upload to logits, in milliseconds. Errors are against {reference}.\n")
     print("| Mode | Error | Kernels | Median | Slowest |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        for number, (mode, (_, tolerance)) in enumerate(MODES.items()):
+        for number, mode in enumerate(MODES_OF[kind]):
             result = Path(folder, f"{number}.npz")
             worker = [sys.executable, "-m", "tinygrad_qcom.report.network"]
             subprocess.run([*worker, name, mode, str(result), *quick])
-            right, cells = verdict(result, expected, tolerance)
+            right, cells = verdict(result, expected, MODES[mode][1])
             all_well &= right
             print(f"| {mode} | {cells} |", flush=True)
     return int(not all_well)

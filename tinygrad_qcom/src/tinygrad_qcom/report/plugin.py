@@ -20,13 +20,13 @@ def _run(arguments: argparse.Namespace) -> int:
 def tinycore_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "qcom-report",
-        help="check a Snapdragon's GPU, and time a MobileNetV2 on it",
-        description="Run the conformance kit on an Adreno GPU, and time a network shaped like "
-        "MobileNetV2 with and without images. It needs no network. The exit status is 1 if "
-        "anything is wrong.",
+        help="check a Snapdragon's GPU and DSP, and time a MobileNetV2 on them",
+        description="Run the conformance kit on an Adreno GPU and a Hexagon DSP, and time a "
+        "network shaped like MobileNetV2: with and without images on the first, and in 8 bits on "
+        "the second. It needs no network. The exit status is 1 if anything is wrong.",
     )
     add = parser.add_argument
-    add("device", nargs="?", default="QCOM", help="such as QCOM:CL (default: %(default)s)")
+    add("device", nargs="?", help="such as QCOM:CL or DSP (default: QCOM and DSP)")
     add("--quick", action="store_true", help="the quick kit, and a net fit for the simulator")
     add("--checks", help="only these levels or checks of the kit, as in `tinycore check --only`")
     parser.set_defaults(run=_run)

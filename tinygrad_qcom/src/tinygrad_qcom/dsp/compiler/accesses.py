@@ -17,7 +17,7 @@ from tinygrad_qcom.dsp.compiler.registers import (
 )
 from tinygrad_qcom.dsp.compiler.scalars import VECTOR_BYTES, is_always, stored_type
 
-MARGIN_BYTES = 2 * VECTOR_BYTES
+MARGIN_BYTES = 4 * VECTOR_BYTES
 _PAIR, _BYTES, _BYTE_FLAGS = f"<{2 * LANES} x i32>", "<128 x i8>", "<128 x i1>"
 
 
