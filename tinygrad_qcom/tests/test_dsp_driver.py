@@ -124,7 +124,7 @@ def test_firmware_is_found_in_the_named_folders(monkeypatch, tmp_path):
 
 def test_a_library_that_the_dsp_refuses_is_reported_with_its_reason(simulated, monkeypatch):
     monkeypatch.setattr(runner, "runner_library", lambda: bytes(64))
-    with pytest.raises(DeviceError, match="did not load libtinycore_skel.so: not a shared object"):
+    with pytest.raises(DeviceError, match=r"did not load libtinycore_skel\.so: not a shared"):
         opened(simulated())
 
 
@@ -139,7 +139,7 @@ def test_a_damaged_kernel_is_refused_and_the_device_works_on(simulated):
 def test_a_fault_is_an_error_that_names_the_kernel(simulated):
     device = opened(simulated())
     loaded, block = device.load(program()), device.allocate(4)
-    with pytest.raises(DeviceError, match="failed to run store: .*SIGSEGV"):
+    with pytest.raises(DeviceError, match=r"failed to run store: .*SIGSEGV"):
         device.launch(loaded, [Region(block, -4096)], [])
     with pytest.raises(DeviceError, match="earlier"):
         device.launch(loaded, [Region(block)], [])

@@ -69,8 +69,8 @@ int apps_std_fopen(const char *path, const char *mode, int *number) {
   if (!is_ours(path)) return 2;
   return file = fmemopen("0123456789", 10, mode), *number = ++numbered, 0;
 }
-int apps_std_fopen_with_env(const char *a, const char *b, const char *path, const char *mode, int *n) {
-  return apps_std_fopen(path, mode, n);
+int apps_std_fopen_with_env(const char *a, const char *b, const char *path, const char *c, int *n) {
+  return apps_std_fopen(path, c, n);
 }
 int apps_std_fclose(int n) { return fclose(file); }
 int apps_std_fread(int n, unsigned char *to, int room, int *count, int *end) {
@@ -153,7 +153,8 @@ def _statements(private: set[str]) -> Iterator[str]:
     for handle, method, inputs, lengths in CALLS:
         given = [f"{{{{(char[]){{{', '.join(map(str, x))}}}, {len(x)}}}}}" for x in inputs]
         buffers = ", ".join([*given, *(f"{{{{0, {length}}}}}" for length in lengths)])
-        yield f"ask({handle}, {method}, {len(inputs)}, {len(lengths)}, (remote_arg[]){{{buffers}}});"
+        counts = f"{len(inputs)}, {len(lengths)}"
+        yield f"ask({handle}, {method}, {counts}, (remote_arg[]){{{buffers}}});"
 
 
 def record(checkout: Path) -> dict[str, object]:

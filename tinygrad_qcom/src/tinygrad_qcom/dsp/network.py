@@ -1,4 +1,4 @@
-"""A network shaped like MobileNetV2 (Sandler et al., 2018, table 2) in 8 bits, with made-up weights.
+"""A network shaped like MobileNetV2 (Sandler et al., 2018) in 8 bits, with made-up weights.
 
 It is integers throughout, so every device must give the same bytes. Channels come last. Activations
 are unsigned after a ReLU, which their clip is, and signed in the bottlenecks.

@@ -150,10 +150,12 @@ def link(data: bytes, export: str) -> bytes:
         segment(PT_DYNAMIC, data_at + 16, len(dynamic), PF_R | PF_W),
         bytes(SYMBOL.size),
         SYMBOL.pack(1, file.address(exported), exported.size, _GLOBAL_FUNCTION, 0, 1),
-        *(SYMBOL.pack(names.index(b"\0%s\0" % x) + 1, 0, 0, _GLOBAL_FUNCTION, 0, 0) for x in imported),
-        hashes,
-        *(RELOCATION.pack(pointers[x], at << 8 | R_HEX_GLOB_DAT, 0) for at, x in enumerate(imported, 2)),
     ]  # fmt: skip
+    for name in imported:
+        tables.append(SYMBOL.pack(names.index(b"\0%s\0" % name) + 1, 0, 0, _GLOBAL_FUNCTION, 0, 0))
+    tables.append(hashes)
+    for number, name in enumerate(imported, 2):
+        tables.append(RELOCATION.pack(pointers[name], number << 8 | R_HEX_GLOB_DAT, 0))
     image[:names_at] = b"".join(tables)
     return bytes(image)
 

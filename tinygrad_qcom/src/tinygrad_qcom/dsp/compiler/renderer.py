@@ -66,7 +66,7 @@ class HexagonRenderer(AccessRenderer):
         if op is Ops.BITCAST and new.bits == 32:
             return registers[0]
         if op is Ops.MUL and old.kind != "b":
-            # Spelled out: LLVM 22 takes `mul` and a shift for a fixed-point product that never wraps.
+            # LLVM 22 would take `mul` and a shift for a fixed-point product, which never wraps.
             upper = self.intrinsic("vmpyieoh", WORDS, *registers)
             return self.intrinsic("vmpyiewuh.acc", WORDS, upper, *registers)
         if op in (Ops.CAST, Ops.BITCAST):
@@ -120,7 +120,7 @@ class HexagonRenderer(AccessRenderer):
         return self.reload(slot, count)
 
     def _byte_dot(self, dot: UOp, totals: Registers) -> Registers:
-        """A word that all lanes share stays in a scalar register, if the other has unsigned bytes."""
+        """A word that all lanes share stays in a scalar register, if the other is unsigned."""
         (a, b), kinds = dot.src[:2], dot.arg
         if kinds not in BYTE_DOTS or (kinds[0] == kinds[1] and a.op is Ops.BROADCAST):
             a, b, kinds = b, a, kinds[::-1]

@@ -27,7 +27,7 @@ DIVISIONS = (Ops.TRUNCDIV, Ops.TRUNCMOD)
 
 
 def scratch_room(scratch_bytes: int) -> int:
-    """The core starts scratch buffers at multiples of 64. Twice as far apart, HVX finds them aligned."""
+    """Scratch buffers start at multiples of 64. Twice as far apart, they are aligned for HVX."""
     return 2 * scratch_bytes
 
 

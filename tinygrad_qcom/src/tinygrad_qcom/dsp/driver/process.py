@@ -68,9 +68,8 @@ class Process:
     ) -> list[bytes]:
         """Returns outputs of those `lengths`."""
         buffers = [*map(bytearray, inputs), *map(bytearray, lengths)]
-        arguments = (fastrpc.fastrpc_invoke_args * len(buffers))(
-            *((_address(buffer), len(buffer), -1, 0) for buffer in buffers)
-        )
+        kind = fastrpc.fastrpc_invoke_args
+        arguments = (kind * len(buffers))(*(kind(_address(x), len(x), -1) for x in buffers))
         scalars = Scalars(method, len(inputs), len(lengths))
         self._ioctl(fastrpc.fastrpc_ioctl_invoke(handle, scalars.word, ctypes.addressof(arguments)))
         return [bytes(buffer) for buffer in buffers[len(inputs) :]]
@@ -112,8 +111,9 @@ class Process:
         unsigned = bool(self.capability(fastrpc.UNSIGNED_PD_SUPPORT))
         name = f"fastrpc_shell_{'unsigned_' * unsigned}{fastrpc.CDSP_DOMAIN_ID}"
         if not (shell := self._linux.firmware(name)):
+            folders = ", ".join(map(str, self._linux.folders()))
             raise DeviceError(
-                f"the DSP's file {name} is in none of {', '.join(map(str, self._linux.folders()))}; "
+                f"the DSP's file {name} is in none of {folders}; "
                 "install the board's DSP binaries, or name their folder in DSP_LIBRARY_PATH"
             )
         try:

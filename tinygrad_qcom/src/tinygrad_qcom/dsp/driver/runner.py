@@ -15,7 +15,7 @@ from tinygrad_qcom.dsp.driver.fastrpc import AEE_EUNSUPPORTED, Scalars
 FILE_NAME, EXPORT = "libtinycore_skel.so", "tinycore_skel_handle_invoke"
 URI = f"file:///{FILE_NAME}?{EXPORT}&_modver=1.0&_dom=cdsp"
 LOAD = Scalars(2, 3, 1)
-"""Takes a new name, a shared object and its function's name; gives a handle and an address, or 0."""
+"""Takes a new name, a shared object and a symbol; gives a handle and the symbol's address, or 0."""
 UNLOAD = Scalars(3, 1, 0)
 RUN = Scalars(4, 1, 0)
 IMPORTS = {

@@ -1,4 +1,4 @@
-"""The DSP's side of FastRPC: its listener, `remotectl`, and the functions that a library imports."""
+"""The DSP's side of FastRPC: its listener, `remotectl`, and the functions that libraries call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stands in for Linux's FastRPC driver. It reads each ioctl's bytes, and refuses what Linux would."""
+"""Stands in for Linux's FastRPC driver. It reads each ioctl's bytes, and checks them."""
 
 from __future__ import annotations
 
