@@ -117,6 +117,23 @@ def test_counters_and_debug_output_describe_each_kernel(capsys):
     assert ("define " if a.device == "CPU" else "HORIZONTAL") in shown
 
 
+def test_debug_shows_a_kernel_before_it_runs_and_none_after_one_that_fails(
+    device, monkeypatch, capsys
+):
+    def crash(*arguments):
+        raise RuntimeError("crashed")
+
+    x = Tensor(X).realize()
+    for method in ("launch", "timed_launch", "timed_replay"):
+        if hasattr(opened := selection.open_device(x.device), method):
+            monkeypatch.setattr(opened, method, crash)
+    with Context(DEBUG=3), pytest.raises(RuntimeError, match="crashed"):
+        x.sin().contiguous().sqrt().realize()
+    shown = capsys.readouterr().err
+    assert "SIN" in shown
+    assert "SQRT" not in shown
+
+
 def test_a_tensor_keeps_its_device_under_a_default_that_is_a_variant_of_it():
     x = Tensor([1, 2], device="PYTHON")
     with Context(DEV="NULL+PYTHON"):

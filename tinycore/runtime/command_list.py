@@ -257,12 +257,25 @@ class CommandList:
         return Profile(device, steps, commands, self._fixed, self._programs)
 
     def _watch(self, profile: Profile, regions: Sequence[Region], scalars: Scalars) -> None:
-        spans = profile.run(regions, scalars, lambda x: self._timed(x, regions, scalars))
+        def timed(step: Step, command: Command) -> float:
+            if isinstance(step, Run) and options().DEBUG >= 3 and not self._source_shown:
+                self._show(step.kernel)
+            return self._timed(command, regions, scalars)
+
+        # One at a time, so that a kernel that crashes or hangs is the last one shown.
+        spans = profile.run(regions, scalars, timed, singly=options().DEBUG >= 3)
         if options().DEBUG >= 2 or observers.on_launch is not None:
             for step, (start, end) in zip(profile.steps, spans):
                 if isinstance(step, Run):
                     self._report(step, [scalars[i] for i in step.scalars], end - start)
             self._source_shown |= options().DEBUG >= 3 and profile is self._profile
+
+    def _show(self, kernel: Kernel) -> None:
+        print(to_text(kernel.graph), file=sys.stderr)
+        if options().DEBUG >= 4:
+            print((program := self._programs[kernel]).source, file=sys.stderr)
+            if isinstance(compiler := self._device.compiler, Disassembles):
+                print(compiler.disassemble(program), file=sys.stderr)
 
     def _report(self, run: Run, scalars: Scalars, seconds: float) -> None:
         kernel, debug = run.kernel, options().DEBUG
@@ -270,12 +283,6 @@ class CommandList:
         GlobalCounters.time_sum_s += seconds
         if observers.on_launch is not None:
             observers.on_launch(device=self.device_name, program=program, seconds=seconds)
-        if debug >= 3 and not self._source_shown:
-            print(
-                to_text(kernel.graph), *[program.source] * (debug >= 4), sep="\n", file=sys.stderr
-            )
-            if debug >= 4 and isinstance(compiler := self._device.compiler, Disassembles):
-                print(compiler.disassemble(program), file=sys.stderr)
         if debug >= 2:
             flops, traffic = cost_of(kernel, scalars)
             giga = 1e9 * max(seconds, 1e-9)

@@ -55,14 +55,20 @@ class Profile:
         self._work = tuple(work)
 
     def run(
-        self, regions: Sequence[Region], scalars: Scalars, timed: Callable[[Command], float]
+        self,
+        regions: Sequence[Region],
+        scalars: Scalars,
+        timed: Callable[[Step, Command], float],
+        singly: bool,
     ) -> list[tuple[float, float]]:
-        """Each command's span. `timed` runs one and gives its seconds, if the device cannot all."""
+        """Each command's span. `timed` runs one and gives its seconds: with `singly`, or if the
+        device cannot time them all at once.
+        """
         start = time.perf_counter()
-        if self._timer is None:
+        if self._timer is None or singly:
             spans: list[tuple[float, float]] = []
-            for command in self._commands:
-                seconds = timed(command)
+            for step, command in zip(self.steps, self._commands):
+                seconds = timed(step, command)
                 end = time.perf_counter() - start
                 spans.append((max(end - seconds, spans[-1][1] if spans else 0.0), end))
         else:

@@ -171,7 +171,7 @@ def test_out_of_memory_frees_the_caches_and_leaves_the_device_usable(interface):
     ids=["unmapped", "misaligned"],
 )
 def test_a_fault_names_the_kernel_and_says_what_to_do(device, body, cause):
-    with pytest.raises(DeviceError, match=rf"handmade.*({cause}).*restart it.*DEBUG=2"):
+    with pytest.raises(DeviceError, match=rf"handmade.*({cause}).*restart it.*DEBUG=3"):
         run(device, body)
     with pytest.raises(DeviceError, match="restart it"):
         run(device, ADD)

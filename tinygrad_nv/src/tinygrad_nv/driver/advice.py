@@ -2,10 +2,10 @@
 
 FAULT = (
     "The GPU cannot be used again by this process, so restart it. To find the kernel, run with "
-    "DEBUG=2; if it is not a custom kernel, please report it"
+    "DEBUG=3; if it is not a custom kernel, please report it"
 )
 HANG = (
-    "End this process to free the GPU, and run with DEBUG=2 to find the kernel. `nvidia-smi` shows "
+    "End this process to free the GPU, and run with DEBUG=3 to find the kernel. `nvidia-smi` shows "
     "whether another program has the GPU"
 )
 FORK = (
