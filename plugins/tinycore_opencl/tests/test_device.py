@@ -182,3 +182,10 @@ def test_the_device_times_its_launches():
     with Context(DEBUG=2):
         (x + 1).realize()
     assert 0 < GlobalCounters.time_sum_s < 60
+
+
+def test_the_drivers_compiler_prints_no_warnings(driver, capfd):
+    device = OpenCLBackend().open(DeviceSpec("CL"))
+    source = f"__kernel void same(int x) {{ if (x == x) x = {os.getpid()}; }}"  # new to its cache
+    device.load(Program("same", source, source.encode(), 0, (dtypes.int32,), (), (), 0, 0))
+    assert not capfd.readouterr().err
