@@ -5,7 +5,7 @@ import importlib.metadata
 import numpy as np
 import pytest
 from adreno_machines import by_hand, compiled, filled
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from tinygrad_qcom.compiler import ir3
 from tinygrad_qcom.compiler.chips import CHIPS
 from tinygrad_qcom.compiler.compiler import compiler_for
@@ -76,6 +76,19 @@ def test_positions_that_go_backwards_are_right_on_both_kinds_of_alu(chip):
 def test_abs_clears_the_sign_of_a_nan():
     x = Tensor([-1.0, 4.0], device="SIM+QCOM").sqrt().abs().bitcast(dtypes.int32)
     assert (x.numpy() > 0).all()
+
+
+def test_a_huge_divisor_does_not_give_zero():
+    a, b = np.float32([[3e38, -1e38, 6, 1], [3e38, 2e38, 3, np.inf]])
+    with Context(DEV="SIM+QCOM"):
+        assert_allclose((Tensor(a) / Tensor(b)).numpy(), a / b, rtol=3e-7)
+
+
+def test_sign_and_clamps_that_mesa_recognizes_run():
+    x = np.float32([-2, -0.0, 0.25, 3, np.inf])
+    with Context(DEV="SIM+QCOM"):
+        assert_array_equal(Tensor(x).sign().numpy(), np.sign(x))
+        assert_array_equal((Tensor(x) * 2).clip(0, 1).numpy(), np.clip(2 * x, 0, 1))
 
 
 def test_a_crash_of_mesa_is_an_error_and_the_next_kernel_compiles():

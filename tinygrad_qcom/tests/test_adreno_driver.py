@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 import pytest
-from adreno_machines import by_hand, fresh_device, run
+from adreno_machines import by_hand, compiled, filled, fresh_device, run
 from numpy.testing import assert_allclose, assert_array_equal
 from tinygrad_qcom.backend import QCOMBackend
 from tinygrad_qcom.compiler.chips import CHIPS
@@ -18,7 +18,7 @@ from tinygrad_qcom.driver.program import AdrenoProgram
 from tinygrad_qcom.simulator.linux import SimulatedLinux
 
 from tinycore import Context, Device, DeviceError, Tensor, TinyJit, dtypes
-from tinycore.backend import DeviceSpec
+from tinycore.backend import Copy, DeviceSpec, Launch, Region, Slot
 from tinygrad_qcom import from_dma_buf
 
 NAME = "SIM+QCOM::a630"
@@ -182,7 +182,6 @@ def test_a_host_pointer_is_used_in_place_in_both_directions(gpu, skew):
     for seed in range(5):
         array[:] = data = normal(300, seed=seed)
         step()
-        gpu.synchronize()
         assert_array_equal(array, (data - data.min()) * 2)
 
 
@@ -206,6 +205,7 @@ def test_a_dma_buf_becomes_a_tensor_that_follows_the_camera(gpu):
     for seed in range(5):
         camera[:] = np.random.default_rng(seed).integers(0, 256, camera.shape)
         assert_allclose(step(frame).numpy(), (camera - camera.mean()).max(1), rtol=1e-5)
+    assert_array_equal(frame.numpy(), camera)
 
     def imports():
         return sum(x.host is not None for x in gpu.context.system.objects.values())
@@ -234,3 +234,32 @@ def test_host_memory_at_any_address_can_be_the_operand_of_an_image_product(gpu, 
     array[:] = normal(16, 16, seed=1)
     with Context(IMAGE=1):
         assert_allclose((over(array) @ Tensor(weight)).numpy(), array @ weight, atol=1e-4)
+
+
+def test_an_image_that_is_not_aligned_is_refused_before_it_can_fault():
+    program = next(
+        x for x in compiled(lambda: (filled(8, 8) @ filled(8, 8)).realize(), IMAGE=1) if x.images
+    )
+    device = fresh_device()
+    loaded, regions = (
+        device.load(program),
+        [Region(device.allocate(4096), 16)] * program.buffer_count,
+    )
+    replay = device.record([Launch(loaded, tuple(map(Slot, range(len(regions)))), ())], {})
+    for attempt in (lambda: device.launch(loaded, regions, []), lambda: replay(regions, [])):
+        with pytest.raises(DeviceError, match="does not start at a multiple of 64 bytes"):
+            attempt()
+
+
+def test_a_copy_in_a_replay_sees_what_a_kernel_wrote_to_host_memory():
+    device, array = fresh_device(), aligned(64).view(np.uint32)
+    loaded = device.load(by_hand("@store_global_ir3 32x1 %item %buffer %item align_mul=4"))
+    regions = [Region(device.map(array.data)), Region(device.allocate(256))]
+    device.record([Launch(loaded, (Slot(0),), ()), Copy(Slot(1), Slot(0), 256)], {})(regions, [])
+    device.copy_out((result := np.empty_like(array)).data, regions[1])
+    assert_array_equal(result, np.arange(64))
+
+
+def test_a_pointer_to_nothing_is_an_error(gpu):
+    with pytest.raises(DeviceError, match=r"Bad address.*0x1000 must be ordinary"):
+        Tensor.from_blob(4096, (4,))

@@ -70,11 +70,8 @@ class ImageDescription(ctypes.Structure):
 
     _fields_ = (
         ("image_type", c_uint32),
-        *(
-            (f"image_{x}", c_size_t)
-            for x in ["width", "height", "depth", "array_size", "row_pitch"]
-        ),
-        ("image_slice_pitch", c_size_t),
+        *((f"image_{x}", c_size_t) for x in ("width", "height", "depth", "array_size")),
+        *((f"image_{x}_pitch", c_size_t) for x in ("row", "slice")),
         ("num_mip_levels", c_uint32),
         ("num_samples", c_uint32),
         ("buffer", c_void_p),

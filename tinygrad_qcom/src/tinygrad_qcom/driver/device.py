@@ -55,7 +55,6 @@ class AdrenoDevice(HCQDevice):
         self.context = context
         self._private: dict[int, Allocation] = {}
         self._dma_bufs: weakref.WeakSet[Imported] = weakref.WeakSet()
-        self._in_use: set[Imported] = set()
         self._unused_objects: deque[int] = deque()
         super().__init__(name, compiler, cached_bytes=1 << 28)
         self.unread = self.new_signal()
@@ -146,22 +145,34 @@ class AdrenoDevice(HCQDevice):
 
     @contextmanager
     def _using(self, regions: Iterable[Region]) -> Iterator[None]:
-        """Around a submission: the GPU must see what the host wrote, and later the reverse."""
+        """Around a submission. It waits for work on imported memory, whose owner does not ask."""
         imported = {x.handle for x in regions if isinstance(x.handle, Imported)}
-        self.timeline.check_process()
-        with self.timeline.lock:
+        if imported:
+            self.timeline.check_process()
             self._flush(imported)
-            try:
-                yield
-            finally:
-                self._in_use |= imported
+        yield
+        if imported:
+            self.synchronize()
+            self._flush(imported)
+
+    def _before_host_reads(self, source: Region) -> None:
+        """A camera writes a dma-buf behind the host's caches."""
+        if isinstance(source.handle, Imported) and source.handle.whole is not None:
+            self.timeline.check_process()
+            self._flush([source.handle])
+
+    def copy_out(self, destination: memoryview, source: Region) -> None:
+        self._before_host_reads(source)
+        super().copy_out(destination, source)
+
+    def copy(self, destination: Region, source: Region, nbytes: int) -> None:
+        self._before_host_reads(source)
+        super().copy(destination, source, nbytes)
 
     def synchronize(self) -> None:
         self.timeline.check_process()
         with self.timeline.lock:
             super().synchronize()
-            self._flush(self._in_use)
-            self._in_use.clear()
             while self._unused_objects:
                 self.context.free(self._unused_objects.popleft())
 

@@ -35,7 +35,13 @@ class Linux:
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         memory = (ctypes.c_ubyte * nbytes).from_address(address)
-        weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+        owner = os.getpid()
+
+        def unmap() -> None:
+            if os.getpid() == owner:  # a forked child does not inherit KGSL's mappings
+                libc.munmap(ctypes.c_void_p(address), length)
+
+        weakref.finalize(memory, unmap).atexit = False
         return memoryview(memory).cast("B")
 
     def fault_details(self) -> str:

@@ -18,7 +18,6 @@ _FLOAT = {
     Ops.ADD: "fadd",
     Ops.SUB: "fsub",
     Ops.MUL: "fmul",
-    Ops.DIV: "fdiv",
     Ops.MULADD: "ffma",
     Ops.CMPLT: "flt",
     Ops.CMPLE: "fge",
@@ -140,6 +139,8 @@ class Arithmetic:
             return self.value("bcsel", *operands)
         if dtype.kind == "f" and op is Ops.ABS:  # Mesa's own may leave the sign of a NaN
             return self.value("iand", operands[0], self.word(0x7FFFFFFF))
+        if op is Ops.DIV:
+            return self._quotient(*operands, dtype)
         if dtype.kind == "f" and op in (Ops.MAX, Ops.MIN):
             return self._extreme(node, *operands)
         if dtype.kind == "b":
@@ -150,6 +151,12 @@ class Arithmetic:
             return result
         names = _NAMES.get(dtype.kind, _UNSIGNED)
         return self.value(names[op], *operands[:: -1 if op is Ops.CMPLE else 1])
+
+    def _quotient(self, a: str, b: str, dtype: DType) -> str:
+        """A huge divisor is scaled, since its reciprocal would be subnormal, and so zero."""
+        huge = self.value("flt", self.literal(2.0**126, dtype), self.value("fabs", b))
+        scale = self.value("bcsel", huge, self.literal(0.25, dtype), self.literal(1, dtype))
+        return self.value("fmul", self.value("fdiv", a, self.value("fmul", b, scale)), scale)
 
     def _extreme(self, node: UOp, a: str, b: str) -> str:
         """The hardware's own would drop a NaN."""

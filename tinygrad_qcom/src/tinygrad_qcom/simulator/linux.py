@@ -37,6 +37,11 @@ def _at(struct: Any, address: int, nbytes: int) -> Any:
     return struct.from_address(address)
 
 
+def _is_mapped(address: int, nbytes: int) -> bool:
+    start, length = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
+    return not ctypes.CDLL(None).madvise(start, length, mmap.MADV_NORMAL)
+
+
 @dataclass
 class _Object:
     address: int
@@ -151,6 +156,7 @@ class SimulatedLinux(Linux):
             _need(request.type == kgsl.KGSL_USER_MEM_TYPE_ADDR, errno.EOPNOTSUPP)
             address, nbytes = kgsl.UserAddress.from_address(request.priv).virtaddr, request.priv_len
             _need(address and nbytes and address % mmap.PAGESIZE == nbytes % mmap.PAGESIZE == 0)
+            _need(_is_mapped(address, nbytes), errno.EFAULT)
             host = (ctypes.c_ubyte * nbytes).from_address(address)
         request.id = self._add(len(host))
         found = self.objects[request.id]

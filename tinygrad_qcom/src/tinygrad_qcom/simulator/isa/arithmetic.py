@@ -36,8 +36,16 @@ def _low16(x: Array) -> Array:
     return x.astype(np.uint32, copy=False) & 0xFFFF
 
 
+def _select(a: Array, condition: Array, b: Array) -> Array:
+    return np.where(condition, a, b)
+
+
 def _flushing(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *operands: function(*map(flushed, operands))
+
+
+def _saturating(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda *operands: np.fmin(np.fmax(function(*operands), 0), 1)
 
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
@@ -54,6 +62,8 @@ OPERATIONS: dict[str, tuple[str, Callable[..., Array]]] = {
     "ceil.f": ("f", _flushing(np.ceil)),
     "trunc.f": ("f", _flushing(np.trunc)),
     "rndne.f": ("f", _flushing(np.rint)),
+    "sign.f": ("f", _flushing(lambda a: np.where(a == 0, a, np.nan_to_num(np.sign(a))))),
+    "rsq": ("f", _flushing(lambda a: 1 / np.sqrt(a))),
     "rcp": ("f", _flushing(np.reciprocal)),
     "sqrt": ("f", _flushing(np.sqrt)),
     "absneg.s": ("s", lambda a: a),
@@ -92,7 +102,12 @@ OPERATIONS: dict[str, tuple[str, Callable[..., Array]]] = {
     "mul.u24": ("u", lambda a, b: (a & np.uint32(0xFFFFFF)) * (b & np.uint32(0xFFFFFF))),
     "mad.s24": ("s", lambda a, b, c: _signed24(a) * _signed24(b) + c),
     **{f"sad.s{bits}": ("s", lambda a, b, c: a + b + c) for bits in (16, 32)},
-    **{f"sel.b{bits}": ("u", lambda a, b, c: np.where(b, a, c)) for bits in (16, 32)},
+    **{f"sel.b{bits}": ("u", _select) for bits in (16, 32)},
+}
+OPERATIONS |= {
+    f"(sat){name}": (kind, _saturating(function))
+    for name, (kind, function) in OPERATIONS.items()
+    if kind == "f" and not name.startswith("cmps")
 }
 
 

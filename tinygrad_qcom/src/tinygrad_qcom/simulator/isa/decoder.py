@@ -43,8 +43,6 @@ def _predicate(operands: Operands, word: str) -> Callable[[Fibers], Array]:
 
 
 def _condition(operands: Operands, name: str, words: Sequence[str]) -> Callable[[Fibers], Array]:
-    first, *rest = [_predicate(operands, word) for word in words] or [None]
-
     def among_active(fibers: Fibers, flags: Array) -> Array:
         return flags if fibers.mask is None else flags & fibers.mask
 
@@ -54,8 +52,9 @@ def _condition(operands: Operands, name: str, words: Sequence[str]) -> Callable[
         result[active[np.unique(fibers.wave[active], return_index=True)[1]]] = True
         return result
 
-    if first is None:
+    if name == "getone":
         return elected
+    first, *rest = (_predicate(operands, word) for word in words)
     return {
         "br": first,
         "braa": lambda x: first(x) & rest[0](x),
