@@ -63,7 +63,7 @@ class Hooks:
 
     @_hookspec(firstresult=True)
     def tinycore_locate(self) -> Hashable:
-        """The site of the tensor being made: any value that stands for a place in the user's code.
+        """The site of the lazy tensor being made: any value that stands for a place in the user's code.
 
         Graphs that were made at different sites no longer share a plan, though they share kernels.
         """
@@ -140,7 +140,10 @@ class Hooks:
 
     @_hookspec
     def tinycore_on_hold(self, serial: int, shape: Shape, dtype: DType, site: Hashable) -> None:
-        """Observe each tensor that takes a buffer. Needs `tinycore_locate` to be implemented."""
+        """Observe each tensor that takes a buffer. Needs `tinycore_locate` to be implemented.
+
+        A tensor that is made with its buffer, as a replay's results are, has no site.
+        """
 
     @_hookspec
     def tinycore_on_free(self, serial: int) -> None:

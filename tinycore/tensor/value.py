@@ -82,8 +82,10 @@ class Value:
         self.site: Hashable = None
         """Where in the user's code it was made, if an observer says."""
         if observers.locate is not None:
-            self.site = observers.locate()
-            self._report_buffer()
+            if buffer is None:
+                self.site = observers.locate()
+            else:
+                self._report_buffer()
 
     def _report_buffer(self) -> None:
         if self.buffer is not None and observers.on_hold is not None:
