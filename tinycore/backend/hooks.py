@@ -63,7 +63,7 @@ class Hooks:
 
     @_hookspec(firstresult=True)
     def tinycore_locate(self) -> Hashable:
-        """The site of the lazy tensor being made: any value that stands for a place in the user's code.
+        """The site of the lazy tensor being made: any value that stands for a place in user code.
 
         Graphs that were made at different sites no longer share a plan, though they share kernels.
         """

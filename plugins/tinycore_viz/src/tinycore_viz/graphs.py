@@ -25,10 +25,14 @@ class Difference:
         old, new = self._under(before), self._under(after)
         self._roots = {"before": [before], "after": [after], "both": [before, after]}[side]
         self._shown = {"before": old, "after": new, "both": old | new}[side]
-        self._marks = self._changed(old - new, new - old, "removed")
-        self._marks |= self._changed(new - old, old - new, "added")
-        if side == "both":  # the result of a rule may be a part of what it matched
+        self._beside = None
+        if side == "both":
             self._marks = dict.fromkeys(old - new, "removed") | dict.fromkeys(new - old, "added")
+            # The result of a rule may be a part of what it matched, and then lies above it.
+            self._beside = None if after in old or before in new else (before, after)
+        else:
+            self._marks = self._changed(old - new, new - old, "removed")
+            self._marks |= self._changed(new - old, old - new, "added")
 
     def _under(self, root: int) -> set[int]:
         seen, stack = {root}, [root]
@@ -122,16 +126,20 @@ class Difference:
             box["cut"] = any(source not in boxes for source in self._edges(number))
         edges = [(x, number) for number in boxes for x in self._edges(number) if x in boxes]
         total = sum(self._nodes[number][0] != "CONST" for number in self._shown)
-        return {**_lay_out(boxes, edges), "total": total}
+        return {**_lay_out(boxes, edges, self._beside), "total": total}
 
 
-def _lay_out(boxes: dict[int, dict[str, Any]], edges: list[tuple[int, int]]) -> dict[str, Any]:
+def _lay_out(
+    boxes: dict[int, dict[str, Any]], edges: list[tuple[int, int]], beside: tuple[int, int] | None
+) -> dict[str, Any]:
     """Graphviz is given numbers only, so no text of a trace is ever read as DOT."""
     lines = ["nodesep=0.22; ranksep=0.3; nslimit=4; mclimit=0.5; edge [arrowhead=none]"]
     lines.append('node [shape=box, fixedsize=true, label=""]')
     for number, box in boxes.items():
         lines.append(f"{number:d} [width={box['width'] / 72:.3f}, height={box['height'] / 72:.3f}]")
     lines += [f"{source:d} -> {reader:d}" for source, reader in edges]
+    if beside is not None and boxes.keys() >= set(beside):
+        lines.append("{{rank=sink; {:d} -> {:d} [minlen=3]}}".format(*beside))
     with _graphviz:
         graph = pygraphviz.AGraph(string="digraph {" + ";\n".join(lines) + "}")
         plain = graph.draw(format="plain", prog="dot").decode()
@@ -149,5 +157,8 @@ def _lay_out(boxes: dict[int, dict[str, Any]], edges: list[tuple[int, int]]) -> 
             boxes[int(fields[0])] |= dict(zip("xy", points(fields[1:3])[0]))
         elif kind == "edge":
             spline = points(fields[3 : 3 + 2 * int(fields[2])])
-            curves.append({"from": int(fields[0]), "to": int(fields[1]), "points": spline})
+            ends = int(fields[0]), int(fields[1])
+            curves.append(
+                {"from": ends[0], "to": ends[1], "points": spline, "becomes": ends == beside}
+            )
     return {"width": width, "height": height, "nodes": list(boxes.values()), "edges": curves}

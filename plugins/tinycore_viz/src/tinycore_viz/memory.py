@@ -65,8 +65,7 @@ class MemoryLog:
         for block in self._blocks.values():
             if block.device == device and block.born <= at < block.died:
                 groups[block.site, block.what].append(block.nbytes)
-        rows = [
+        return [
             {"site": site, "what": what, "count": len(sizes), "bytes": sum(sizes)}
             for (site, what), sizes in sorted(groups.items(), key=lambda pair: -sum(pair[1]))
         ]
-        return rows

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import argparse
 
 DEFAULT_TRACE = "tinycore.trace"
-_OWNER = "TINYCORE_VIZ_OWNER"
 
 
 @hookimpl
@@ -28,10 +27,12 @@ def tinycore_start() -> None:
 
     path = Path(DEFAULT_TRACE if wanted.isdecimal() else wanted).expanduser()
     path = path / DEFAULT_TRACE if path.is_dir() else path
-    # Programs that this one starts inherit VIZ, and must not write over its trace.
-    if os.environ.setdefault(_OWNER, str(os.getpid())) != str(os.getpid()):
+    rewrites = bool(getenv("VIZ_REWRITES", 1))
+    try:
+        recorder = start_recorder(path, rewrites)
+    except BlockingIOError:  # children and ranks inherit VIZ
         path = path.with_stem(f"{path.stem}.{os.getpid()}")
-    recorder = start_recorder(path, bool(getenv("VIZ_REWRITES", 1)))
+        recorder = start_recorder(path, rewrites)
     atexit.register(recorder.close)
     # Said now, since a crash would leave no later chance.
     print(

@@ -40,6 +40,7 @@ class Recorder:
         self._numbers = itertools.count()
         self._kernels: dict[tuple[str, str], int] = {}
         self._lists: dict[int, tuple[int, struct.Struct, object]] = {}
+        self._unheld: set[int] = set()
         self._log = RewriteLog(self._write) if rewrites else None
         self._observers = [self] if self._log is None else [self, self._log]
 
@@ -160,16 +161,21 @@ class Recorder:
     @hookimpl
     def tinycore_on_allocate(self, device: str, serial: int, nbytes: int) -> None:
         now = self._at(time.perf_counter())
+        self._unheld.add(serial)
         self._write(("allocate", serial, device, nbytes, now, self._sites.here()))
 
     @hookimpl
     def tinycore_on_hold(
         self, serial: int, shape: tuple[int | UOp, ...], dtype: DType, site: Hashable
     ) -> None:
-        self._write(("hold", serial, f"{dtype.name} {shape}", self._own([site])))
+        if serial in self._unheld:
+            self._unheld.discard(serial)
+            sites = () if site is None else self._own([site])
+            self._write(("hold", serial, f"{dtype.name} {shape}", sites))
 
     @hookimpl
     def tinycore_on_free(self, serial: int) -> None:
+        self._unheld.discard(serial)
         self._write(("free", serial, self._at(time.perf_counter())))
 
 

@@ -63,7 +63,7 @@ class Trace:
             reader(*fields)
 
     def _detail(self, unit: int) -> dict[str, Any]:
-        merged = {"passes": [], "nodes": [], "source": None, "disassembly": None}  # type: ignore[var-annotated]
+        merged: dict[str, Any] = {"passes": [], "nodes": [], "source": None, "disassembly": None}
         for line in self._details.get(unit, ()):
             merged |= json.loads(line)[2]
         return merged

@@ -5,6 +5,7 @@ It is only ever appended to, so all but the last line survives a crash.
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -14,9 +15,34 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
 FORMAT, VERSION = "tinycore-trace", 1
 _FLUSH_SECONDS = 0.1
+_BREAK = "\0break"
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def _claim(file: io.FileIO, path: Path) -> None:
+    """Empty the file, unless it is something else, or another process is recording to it."""
+    file.seek(0)
+    if (start := file.read(64)) and FORMAT.encode() not in start:
+        raise FileExistsError(f"{path} exists and is no trace; record to another path")
+    try:
+        if sys.platform == "win32":
+            file.seek((1 << 31) - 2)  # a locked byte cannot be read, so take one past the end
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise BlockingIOError(f"another process is recording to {path}") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    if start:
+        file.truncate(0)
 
 
 class Writer:
@@ -24,11 +50,12 @@ class Writer:
 
     def __init__(self, path: str | os.PathLike[str], header: dict[str, Any]) -> None:
         self._path = Path(path)
-        if self._path.is_file():
-            with self._path.open("rb") as old:
-                if (start := old.read(64)) and FORMAT.encode() not in start:
-                    raise FileExistsError(f"{path} exists and is no trace; record to another path")
-        self._file = self._path.open("wb", buffering=0)
+        self._file = self._path.open("a+b", buffering=0)
+        try:
+            _claim(self._file, self._path)
+        except OSError:
+            self._file.close()
+            raise
         self._waiting: deque[Any] = deque([{"format": FORMAT, "version": VERSION, **header}])
         self.add = self._waiting.append
         self._closing, self._failed = threading.Event(), False
@@ -41,10 +68,13 @@ class Writer:
             self._flush()
 
     def _flush(self) -> None:
-        records = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        records: list[object] = [_BREAK] * (2 * len(self._waiting))
+        records[::2] = [self._waiting.popleft() for _ in range(len(records) // 2)]
         if not records or self._failed:
             return
-        left = memoryview(("\n".join(map(_encode, records)) + "\n").encode())
+        # Starting the encoder costs more than a record does, so one call encodes them all.
+        text = f"{_encode(records)[1:-1]},".replace(f",{_encode(_BREAK)},", "\n")
+        left = memoryview(text.encode())
         try:
             while left:
                 left = left[self._file.write(left) :]

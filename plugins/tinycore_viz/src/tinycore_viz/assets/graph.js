@@ -26,7 +26,9 @@ function box({ id, x, y, width, height, op, dtype, operands, title, mark, tag, c
 /** Fills `parent`. Returns a function that fits the whole graph into it. */
 export function drawGraph(parent, { width, height, nodes, edges }, refocus) {
   const marks = new Map(nodes.map(({ id, mark }) => [id, mark]));
-  const paths = edges.map(({ to, points: [first, ...rest] }) => svg(`path.edge.${marks.get(to)}`, { d: `M${first}C${rest.join(" ")}` }));
+  const paths = edges.map(({ to, becomes, points: [first, ...rest] }) => svg(`path.edge.${becomes ? "becomes" : marks.get(to)}`, {
+    d: `M${first}C${rest.join(" ")}${becomes ? "m-9,-5l8,5l-8,5" : ""}`,
+  }));
   const light = (id) => edges.forEach(({ from, to }, i) => paths[i].classList.toggle("lit", from === id || to === id));
   let scale, x, y, last = null, travelled = 0;
   const scene = svg("g", {}, paths, nodes.map((node) => box(node, light, (id) => travelled < 4 && refocus(id))));

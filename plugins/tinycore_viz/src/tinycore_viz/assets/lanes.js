@@ -4,7 +4,7 @@ import { size, time } from "./dom.js";
 import { events, trace } from "./trace.js";
 
 export const GUTTER = 168;
-const RULER = 30, EVENTS_HEIGHT = 34, MEMORY_HEIGHT = 124, FONT = "11px system-ui, sans-serif";
+const RULER = 30, EVENTS_HEIGHT = 38, MEMORY_HEIGHT = 140, FONT = "11px system-ui, sans-serif";
 const ORDER = ["compile", "passes", "lists", "compute", "copy", "memory"];
 
 /** The first position, from `low` on, for which `isPast` holds. */
@@ -125,9 +125,9 @@ export function paint(canvas, lanes, { from, to, chosen, cursor }) {
     const opens = lane.group !== lanes[i - 1]?.group;
     if (opens) box(color("line"), 0, lane.top, width, 1);
     Object.assign(pen, { font: `bold ${FONT}`, textAlign: "left" });
-    if (opens) write(color("text"), lane.group, 14, lane.top + 17, 100);
+    if (opens) write(color("text"), lane.group, 14, lane.top + EVENTS_HEIGHT / 2, 100);
     Object.assign(pen, { font: FONT, textAlign: "right" });
-    write(color("faint"), lane.name, GUTTER - 10, lane.top + 17, opens ? 60 : GUTTER - 20);
+    write(color("faint"), lane.name, GUTTER - 10, lane.top + EVENTS_HEIGHT / 2, opens ? 60 : GUTTER - 20);
   });
   pen.textAlign = "left";
 }

@@ -73,8 +73,8 @@ function listUnits(units, chosen) {
 function listStages({ unit, stages, stage }) {
   const line = (own) => {
     const element = row(own === stage, () => goTo({ unit: unit.id, pass: own.key }),
-      html("span", { title: own.name }, own.name, own.matches.length && html("span.count", { title: "matches" }, count(own.matches.length))),
-      !own.listing && faint(time(own.seconds)));
+      html("span", { title: own.name }, own.name),
+      !own.listing && faint([own.matches.length && html("span.count", { title: "matches" }, count(own.matches.length)), time(own.seconds)]));
     element.classList.toggle("idle", !own.listing && (!hasGraph(own) || own.before === own.after));
     return element;
   };

@@ -52,6 +52,6 @@ export function roofline(kernels, chosen) {
         onpointerleave: (pointer) => showTip(pointer),
       }))),
     html("div.actions", {}, field("gflops", gflops, "GFLOPS"), field("gbs", bandwidth, "GB/s")),
-    note("Until you enter the device's limits, the roof is the best in this trace."),
+    note("The roof is this trace's best, or the limits that you enter."),
   ];
 }
