@@ -20,10 +20,21 @@ _OPS = {"sum": MPI.SUM, "mean": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min"
 _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16}
 
 
-def describe(tensor: Tensor) -> str:
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"a collective takes a Tensor, not a {type(tensor).__name__}")
-    return f"{tensor.dtype} of shape {tensor.shape}"
+    if len(shape := tuple(x for x in tensor.shape if isinstance(x, int))) != tensor.ndim:
+        raise ValueError(f"a collective needs a fixed shape, not {tensor.shape}")
+    return shape
+
+
+def bytes_in(tensor: Tensor) -> int:
+    return math.prod(shape_of(tensor)) * tensor.dtype.itemsize
+
+
+def describe(tensor: Tensor) -> str:
+    shape = shape_of(tensor)
+    return f"{tensor.dtype} of shape {shape}"
 
 
 def as_bits(tensor: Tensor) -> Tensor:
@@ -33,8 +44,7 @@ def as_bits(tensor: Tensor) -> Tensor:
 
 
 def _with_axis_first(tensor: Tensor, axis: int) -> Tensor:
-    describe(tensor)
-    if not -tensor.ndim <= axis < tensor.ndim:
+    if not -len(shape_of(tensor)) <= axis < tensor.ndim:
         raise IndexError(f"a tensor of shape {tensor.shape} has no axis {axis}")
     return tensor.transpose(0, axis)
 
@@ -92,7 +102,7 @@ def reduce_scatter(tensor: Tensor, op: str = "sum", axis: int = 0) -> Tensor:
     """This rank's part, along `axis`, of what `all_reduce` would give."""
     moved = _with_axis_first(tensor, axis)
     name = f"reduce_scatter({op}) along axis {axis % tensor.ndim}"
-    return _reduce(name, moved, op, lengths_of_parts(int(moved.shape[0]))).transpose(0, axis)
+    return _reduce(name, moved, op, lengths_of_parts(shape_of(moved)[0])).transpose(0, axis)
 
 
 def all_gather(tensor: Tensor, axis: int = 0, uneven: bool = False) -> Tensor:
@@ -140,9 +150,9 @@ def from_owners(name: str, tensors: Sequence[Tensor], owners: Sequence[int]) -> 
     """By position, each of `tensors` that another rank owns, as that rank has it."""
     plan = name, *(f"tensor {i} as {describe(x)}" for i, x in enumerate(tensors))
     bits = list(map(as_bits, tensors))
-    forms = [(x.shape, np.dtype(x.dtype.name)) for x in bits]
+    forms = [(shape_of(x), np.dtype(x.dtype.name)) for x in bits]
     owned = [[i for i, owner in enumerate(owners) if owner == r] for r in range(size)]
-    sizes = [[int(tensors[i].nbytes()) for i in positions] for positions in owned]
+    sizes = [[bytes_in(tensors[i]) for i in positions] for positions in owned]
 
     def exchange(*arrays: Array) -> list[Array]:
         Agreement(*plan).numbers()

@@ -6,7 +6,7 @@ import itertools
 from typing import Any
 
 from tinycore import Tensor, call_host, nn
-from tinycore_mpi.collectives import describe, from_owners
+from tinycore_mpi.collectives import bytes_in, describe, from_owners
 from tinycore_mpi.gradients import average, in_buckets
 from tinycore_mpi.sharded_optimizer import ShardedOptimizer
 from tinycore_mpi.world import Agreement, lengths_of_parts, rank, size
@@ -25,7 +25,7 @@ class DataParallel:
         if not isinstance(optimizer, nn.optim.Optimizer):
             raise TypeError(f"DataParallel takes an optimizer, not a {type(optimizer).__name__}")
         self._params, self._examples = optimizer.params, 1
-        quarter = sum(int(x.nbytes()) for x in self._params) // 4
+        quarter = sum(map(bytes_in, self._params)) // 4
         usual = min(max(quarter, 256 << 10), 25 << 20)
         self._bucket_bytes = usual if bucket_bytes is None else bucket_bytes
         if size == 1:

@@ -11,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from tinycore import DType, Tensor, call_host, dtypes, stream_to_host
+from tinycore_mpi.collectives import bytes_in, shape_of
 from tinycore_mpi.progress import in_background, wait
 from tinycore_mpi.world import Agreement, Array, rank, world
 
@@ -29,15 +30,16 @@ def in_buckets(tensors: Sequence[Tensor], bucket_bytes: int) -> list[list[Tensor
                 buckets.append([])
                 filled = 0
             buckets[-1].append(tensor)
-            filled += int(tensor.nbytes())
+            filled += bytes_in(tensor)
     return buckets
 
 
 class _Bucket:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        ends = list(itertools.accumulate(int(x.numel()) for x in tensors))
+        shapes = list(map(shape_of, tensors))
+        ends = list(itertools.accumulate(map(math.prod, shapes)))
         self.flat = np.empty(ends[-1], _summed_as(tensors[0].dtype))
-        self.parts = [x.reshape(y.shape) for x, y in zip(np.split(self.flat, ends), tensors)]
+        self.parts = [x.reshape(shape) for x, shape in zip(np.split(self.flat, ends), shapes)]
         self.request = MPI.Request()
 
     def send(self, arrays: Sequence[Array], fraction: float) -> None:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tinycore import DType, Tensor, nn
-from tinycore_mpi.collectives import from_owners
+from tinycore_mpi.collectives import from_owners, shape_of
 from tinycore_mpi.world import rank, size
 
 
 def _owners(params: Sequence[Tensor]) -> list[int]:
     """From the largest down, each goes to the rank that has least so far."""
     loads, owners = [0] * size, [0] * len(params)
-    for i in sorted(range(len(params)), key=lambda i: -int(params[i].numel())):
+    sizes = [math.prod(shape_of(param)) for param in params]
+    for i in sorted(range(len(params)), key=lambda i: -sizes[i]):
         owners[i] = loads.index(min(loads))
-        loads[owners[i]] += int(params[i].numel())
+        loads[owners[i]] += sizes[i]
     return owners
 
 
