@@ -27,7 +27,9 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """PyTorch draws the mask, as eager mode would. It needs no data, so it splits no stage."""
     if train is False or not 0 < p < 1:
         return NotImplemented
-    mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    order = x.dim_order()  # eager mode draws in the order of memory
+    blank = torch.empty([x.shape[axis] for axis in order], dtype=torch.bool, device=x.device)
+    mask = aten.bernoulli.p(blank, 1 - p).permute([order.index(i) for i in range(x.ndim)])
     return aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask
 
 

@@ -22,6 +22,7 @@ from tinycore_torch.operators import LOWERINGS, collecting_checks, lower
 
 aten = torch.ops.aten
 _COST_NOTHING = {aten.empty, aten.empty_strided, aten.empty_permuted, aten.empty_like}
+_COST_NOTHING |= {aten.new_empty, aten.new_empty_strided}
 _warned: set[str] = set()
 
 

@@ -1,4 +1,4 @@
-"""Runs a graph of ATen operators whose sizes are fixed: one jitted function for each stage of ours."""
+"""Runs an ATen graph whose sizes are fixed, with one jitted function for each stage of ours."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PyTorch's fused attention for the CPU, and its gradient. Tensors are (batch, head, row, width)."""
+"""Fused attention for the CPU, and its gradient. Tensors are (batch, head, row, width)."""
 
 from __future__ import annotations
 

@@ -17,6 +17,8 @@ lowers("mm bmm mv dot")(Tensor.dot)
 
 @lowers("addmm baddbmm addmv")
 def add_product(bias: Tensor, x: Tensor, y: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if not x.is_floating_point():
+        alpha, beta = int(alpha), int(beta)
     product = scaled(x.dot(y, dtype=widened(x.dtype)), alpha)
     return product + scaled(bias.cast(product.dtype), beta) if beta else product
 

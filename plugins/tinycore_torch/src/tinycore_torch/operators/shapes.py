@@ -109,6 +109,17 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     return slice_scatter(x, source.unsqueeze(dim), dim, start, start + 1)
 
 
+@lowers("diagonal_scatter")
+def diagonal_scatter(
+    x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    axes = [dim1 % x.ndim, dim2 % x.ndim]
+    result, steps = x.clone(), Tensor.arange(sizes(source)[-1], device=DEVICE)
+    matrices = result.permute([axis for axis in range(x.ndim) if axis not in axes] + axes)
+    matrices[..., steps + max(-offset, 0), steps + max(offset, 0)] = source
+    return result
+
+
 @lowers("cat", WITH_RESULT)
 def concatenate(result: torch.Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [x.cast(DTYPES[result.dtype]) for x in tensors if x.numel()]
