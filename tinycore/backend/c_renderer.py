@@ -119,7 +119,7 @@ class CRenderer(CVectors):
             case Ops.MMA:
                 return self._packed(self.multiply_tiles(node, *map(self._scalars, src)), dtype)
             case Ops.LOAD_MATRIX:
-                return self._packed(self.load_matrix(node, self._pointer(*src[:2])), dtype)
+                return self._packed(self.load_matrix(node, self._pointer(src[0], src[1])), dtype)
             case Ops.READ_IMAGE:
                 return self._packed(self.read_image(*(self._pieces[x][0] for x in src)), dtype)
             case Ops.WRITE_IMAGE:

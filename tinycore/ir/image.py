@@ -68,7 +68,7 @@ def whole_texels(size: int) -> int:
 def sides_of(texels: UOp) -> tuple[list[int], list[int]]:
     """The sizes of the axes that a TEXELS node counts its rows by, and those along each row."""
     shape = shape_of(texels)
-    down, across = ([int(shape[axis]) for axis in axes] for axes in texels.arg[:2])  # type: ignore[arg-type]
+    down, across = ([int(shape[axis]) for axis in axes] for axes in texels.arg[:2])
     return down, [*across[:-1], whole_texels(across[-1])]
 
 

@@ -72,7 +72,8 @@ def _missing(name: str) -> DeviceError:
     installed = ", ".join(dict.fromkeys(entry.name for entry in entries(BACKENDS)))
     return DeviceError(
         f"no installed plugin offers the device {name}; installed are: {installed or 'none'}. "
-        f"If the name is right, install its plugin (ours are named like tinygrad_{name.lower()})"
+        "If the name is right, install its plugin. The README lists ours; "
+        f"several are named like tinygrad_{name.lower()}"
     )
 
 

@@ -88,7 +88,9 @@ def _unpack(payload: bytes) -> Program:
         k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(header).items()
     }
     fields["scalar_types"] = tuple(map(dtype_named, fields["scalar_types"]))
-    fields["images"] = tuple(Image(*x[:4], dtype_named(x[4]), x[5]) for x in fields["images"])
+    fields["images"] = tuple(
+        Image._make([*x[:4], dtype_named(x[4]), x[5]]) for x in fields["images"]
+    )
     return Program(binary=binary, **fields)
 
 

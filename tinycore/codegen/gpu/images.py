@@ -183,7 +183,8 @@ def schedule_images(nest: LoopNest, target: Target) -> None:
     steps = {x: _steps(x, factors) for x in filter(_is_plain, outputs)}
     size = min(nest.choose("workgroup", _WORKGROUP, 64, 256), target.max_workgroup)
     members = _share_out(size, steps, min(size, max(target.subgroup, 64)))
-    grid, local, lanes, meaning = [], [], [x for x in outputs if x not in steps], {}
+    grid, local, meaning = list[UOp](), list[UOp](), {}
+    lanes = [x for x in outputs if x not in steps]
     for loop in reversed(steps):
         count, factor = members[loop], factors.get(loop, 1)
         grid.append(nest.new_range(-(-steps[loop] // count), RangeKind.GLOBAL))
