@@ -1,6 +1,7 @@
 """Mesa's compiler: what it makes of real kernels, and how its failures show."""
 
 import importlib.metadata
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tinygrad_qcom.renderer.arithmetic import reciprocal
 from tinygrad_qcom.simulator.isa.decoder import decode
 
 from tinycore import Context, DeviceError, Tensor, dtypes
+from tinycore.backend import Image
 from tinycore.testing import mobilenet
 
 slow = pytest.mark.slow
@@ -115,3 +117,9 @@ def test_a_binary_of_another_version_is_refused():
     binary = by_hand("@store_global_ir3 32x1 %item %buffer %item align_mul=4").binary
     with pytest.raises(ValueError, match="another release"):
         Shader.from_bytes(binary.replace(b'"version": 1', b'"version": 2'))
+
+
+def test_a_kernel_with_more_images_than_samplers_is_refused():
+    images = [Image(slot, 8, 8, 128, dtypes.float32, False) for slot in range(17)]
+    with pytest.raises(DeviceError, match="many reads more than the 16 images"):
+        compiler_for("a630").render(SimpleNamespace(name="many", images=images))

@@ -31,7 +31,7 @@ test_some_of_the_kit = on_pocl(conformance_test(DEVICE, only=["memory", "control
 test_quick_kit = pytest.mark.slow(on_pocl(conformance_test(DEVICE, quick=True)))
 
 
-def test_kernels_are_valid_in_the_embedded_profile_with_no_extension(needs):
+def test_kernels_are_valid_opencl_with_no_extension(needs):
     clang = shutil.which("clang") or shutil.which("clang-15")
     needs(clang, "Debian's clang")
 

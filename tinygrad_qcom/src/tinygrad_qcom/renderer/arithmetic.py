@@ -140,7 +140,7 @@ class Arithmetic:
         if dtype.kind == "f" and op is Ops.ABS:  # Mesa's own may leave the sign of a NaN
             return self.value("iand", operands[0], self.word(0x7FFFFFFF))
         if op is Ops.DIV:
-            return self._quotient(*operands, dtype)
+            return self._quotient(operands[0], operands[1], dtype)
         if dtype.kind == "f" and op in (Ops.MAX, Ops.MIN):
             return self._extreme(node, *operands)
         if dtype.kind == "b":
