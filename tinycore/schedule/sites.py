@@ -9,9 +9,12 @@ from tinycore.ir.ops import MOVEMENT, Ops
 from tinycore.ir.shape import shape_of
 from tinycore.ir.target import Target
 from tinycore.ir.uop import UOp
+from tinycore.schedule.fusion import BUFFER_VIEWS
 from tinycore.schedule.prepare import prepare
 from tinycore.schedule.tasks import Task
 from tinycore.symbolic.sizes import capacity
+
+_IDLE = MOVEMENT | BUFFER_VIEWS
 
 
 def _reduced(node: UOp) -> int:
@@ -22,7 +25,7 @@ def _work_of(task: Task) -> list[UOp]:
     """The largest reduction comes first, and then the rest, from the result back."""
     reads = task.reads
     nodes = toposort(task.output, lambda node: () if node in reads else node.src)
-    working = [x for x in nodes[::-1] if x.src and x not in reads and x.op not in MOVEMENT]
+    working = [x for x in nodes[::-1] if x.src and x not in reads and x.op not in _IDLE]
     return [*sorted(working, key=_reduced, reverse=True), task.output]
 
 
