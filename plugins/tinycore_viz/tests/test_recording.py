@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from viz_support import kernel_at, lane, run_script
 
-from tinycore import Device, DeviceError, GlobalCounters, Tensor, TinyJit, Variable
+from tinycore import Context, Device, DeviceError, GlobalCounters, Tensor, TinyJit, Variable
 from tinycore_viz import recording
 from tinycore_viz.trace import Trace
 
@@ -25,6 +25,7 @@ def test_a_kernel_has_its_line_its_calls_and_its_arithmetic(trace):
     assert sum(x["calls"] for x in trace.units.values() if x["name"] == matmul["name"]) == 5
     assert matmul["flops"] / matmul["calls"] == pytest.approx(2 * 64 * 256 * 512, rel=0.01)
     assert "model.py:8" in [trace.line_of([site]).split()[0] for site in matmul["sites"]]
+    assert len(kernel_at(trace, "model.py:9")["sites"]) == 1  # it only reads the result of line 8
     assert kernel_at(trace, "model.py:9")["bytes"] == 5 * 2 * 64 * 512 * 4
 
 
@@ -127,6 +128,27 @@ def test_copies_within_a_list_and_between_devices_have_their_bytes(tmp_path):
     assert np.all(trace.events["end"] >= trace.events["start"])
 
 
+def test_a_search_shows_only_the_schedule_that_won(tmp_path):
+    x = Tensor(np.ones((24, 40), np.float32), device="CPU")
+    with recording(tmp_path / "t"), Context(BEAM=1, TINYCORE_CACHE_MB=0):
+        line = next_line()
+        assert x.sum(1).tolist() == [40] * 24
+    trace = Trace(tmp_path / "t")
+    names = [x["name"] for x in trace.detail(kernel_at(trace, line)["id"])["passes"]]
+    assert names.count("compile") == names.count("unroll") == 1
+
+
+def test_a_sharded_tensor_has_lanes_and_memory_on_each_device(tmp_path):
+    with recording(tmp_path / "t"):
+        x = Tensor(np.ones((4, 8), np.float32), device="CPU").shard(("CPU:1", "CPU:2"), 0)
+        assert (x * 2).tolist() == [[2] * 8] * 4
+    trace = Trace(tmp_path / "t")
+    for device in ("CPU:1", "CPU:2"):
+        assert lane(trace, device, "compute")["flops"].sum() == 16
+        peak_time = trace.memory.curves()[device].peak_time
+        assert "float32 (4, 8)" in [x["what"] for x in trace.memory.holders(device, peak_time)]
+
+
 def test_threads_compile_in_lanes_of_their_own(tmp_path):
     work = threading.Thread(
         target=lambda: Tensor([1.5] * 7, device="CPU").cos().realize(), name="w"
@@ -182,7 +204,6 @@ def test_a_file_that_is_no_trace_is_not_written_over(tmp_path):
 
 def test_a_second_recording_is_refused_and_the_first_ends_on_an_error(tmp_path):
     with pytest.raises(RuntimeError, match="already"), recording(tmp_path / "a"):
-        with recording(tmp_path / "b"):
-            pass
+        recording(tmp_path / "b").__enter__()
     lines = (tmp_path / "a").read_text().splitlines()
     assert json.loads(lines[0])["version"] == 1 and json.loads(lines[-1]) == ["end"]

@@ -14,6 +14,7 @@ Node = tuple[str, str, list[int], str]
 MOST_DRAWN = 250
 _CONTEXT = 2  # levels of unchanged nodes to draw under a match
 _CHARACTER, _PADDING, _LINE, _LONGEST = 7.3, 20, 16, 44  # pixels, as style.css sets the type
+_INLINE = ("CONST", "VARIABLE")
 _graphviz = threading.Lock()  # it has global state
 
 
@@ -55,13 +56,16 @@ class Difference:
         op, _, _, arg = self._nodes[number]
         if op == "RANGE":
             return "r" + arg.strip("(").partition(",")[0]
+        if op == "VARIABLE":
+            return arg.strip("(").partition(",")[0].strip("'")
         return arg if op == "CONST" else None
 
     def _operands(self, number: int, names: Sequence[str]) -> str:
         op, _, sources, arg = self._nodes[number]
         if op == "AFFINE" and len(factors := re.findall(r"-?\d+", arg)) == len(sources) + 1:
             terms = [x if k == "1" else f"{k}*{x}" for k, x in zip(factors, names)]
-            return " + ".join(terms + factors[-1:] * (factors[-1] != "0"))
+            text = " + ".join(terms + factors[-1:] * (factors[-1] != "0"))
+            return text.replace("+ -1*", "- ").replace("+ -", "- ")
         if op == "RANGE":
             return f"{self._inline(number)} < {names[0]}, {arg.strip(')').rpartition(' ')[2]}"
         return "; ".join(filter(None, [", ".join(names) * (set(names) != {"·"}), arg]))
@@ -72,9 +76,9 @@ class Difference:
         return op, "" if dtype == "void" else dtype, operands
 
     def _edges(self, number: int) -> list[int]:
-        """Constants stand in their readers, and a range hangs only on the node that closes it."""
+        """Scalars stand in their readers, and a range hangs only on the node that closes it."""
         op, _, sources, _ = self._nodes[number]
-        hidden = ("CONST",) if op in ("END", "FOLD") else ("CONST", "RANGE")
+        hidden = _INLINE if op in ("END", "FOLD") else (*_INLINE, "RANGE")
         return [x for x in dict.fromkeys(sources) if self._nodes[x][0] not in hidden]
 
     def _tag(self, number: int) -> str:
@@ -125,7 +129,7 @@ class Difference:
         for number, box in boxes.items():
             box["cut"] = any(source not in boxes for source in self._edges(number))
         edges = [(x, number) for number in boxes for x in self._edges(number) if x in boxes]
-        total = sum(self._nodes[number][0] != "CONST" for number in self._shown)
+        total = sum(self._nodes[number][0] not in _INLINE for number in self._shown)
         return {**_lay_out(boxes, edges, self._beside), "total": total}
 
 

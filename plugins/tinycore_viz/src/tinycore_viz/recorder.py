@@ -100,7 +100,10 @@ class Recorder:
 
     @hookimpl
     def tinycore_on_schedule(self, kernels: Sequence[Kernel], start: float, end: float) -> None:
-        number, name = next(self._numbers), f"schedule of {len(kernels)}"
+        number, name = (
+            next(self._numbers),
+            f"schedule {len(kernels)} kernel{'s' * (len(kernels) != 1)}",
+        )
         self._write(("schedule", number, {"name": name, "sites": [self._sites.here()]}))
         self._span("compile", name, start, end, number)
         if self._log is not None:

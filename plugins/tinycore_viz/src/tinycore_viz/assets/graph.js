@@ -10,7 +10,7 @@ const FAMILIES = {
 
 function box({ id, x, y, width, height, op, dtype, operands, title, mark, tag, cut }, light, refocus) {
   const family = Object.keys(FAMILIES).find((name) => FAMILIES[name].includes(op)) ?? "";
-  return svg(`g.node.${family}.${mark}.${cut ? "cut" : ""}`, {
+  return svg(`g.node.${family}.${mark}.${tag}.${cut ? "cut" : ""}`, {
     transform: `translate(${x} ${y})`,
     onpointerenter: () => light(id),
     onpointerleave: () => light(null),

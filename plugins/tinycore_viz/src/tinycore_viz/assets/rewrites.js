@@ -90,7 +90,7 @@ function listMatches({ unit, stage, match }) {
   const more = (number) => row(false, () => goTo({ match: number }), faint("more…"));
   fill(byId("matches"),
     html("div.rule", {}, rule
-      ? [html("h3", {}, rule.name), html("p.note", { title: rule.file }, `${place([rule.file, rule.line])} · ${time(matches[match][3])} here · ${count(rule.calls)} matches in ${time(rule.seconds)} overall`), code(rule.source, rule.line)]
+      ? [html("h3", {}, rule.name), html("p.note", { title: rule.file }, `${place([rule.file, rule.line])} · ${time(matches[match][3])} here · ${count(rule.calls)} in all, ${time(rule.seconds)}`), code(rule.source, rule.line)]
       : [html("h3", {}, unit.name), html("h2", {}, "Made by"), unit.sites.map((site, i) => siteCard(site, i ? ", fused in" : ""))]),
     html("h2", {}, `${count(matches.length)} matches`),
     html("div.list", {},

@@ -17,7 +17,8 @@ export function roofline(kernels, chosen) {
   const device = chosen?.device, isPlotted = (k) => k.device === device && k.flops > 0 && k.bytes > 0 && k.seconds > 0;
   const all = trace.kernels.filter(isPlotted), title = html("h2", {}, `Roofline of ${device ?? "nothing"}`);
   if (!all.length) return [title, note("No kernel did float arithmetic.")];
-  const limit = (key, what) => (state.number(key) > 0 ? state.number(key) : Math.max(...all.map((k) => giga(k[what], k.seconds))));
+  const best = (what) => Math.max(...trace.kernels.map((k) => (k.device === device ? giga(k[what], k.seconds) : 0)));
+  const limit = (key, what) => (state.number(key) > 0 ? state.number(key) : best(what));
   const gflops = limit("gflops", "flops"), bandwidth = limit("gbs", "bytes"), ridge = gflops / bandwidth;
   const x = axis([ridge, ...all.map((k) => k.flops / k.bytes)], LEFT, WIDTH - MARGIN);
   const y = axis([gflops, ...all.map((k) => giga(k.flops, k.seconds))], HEIGHT - BOTTOM, MARGIN);
