@@ -129,7 +129,8 @@ def test_empty_and_unaligned_arrays_are_taken(device):
     assert np.from_dlpack(Tensor.from_dlpack(np.zeros((0, 3)), copy=False)).shape == (0, 3)
     assert torch.from_dlpack(Tensor.zeros(2, 0)).shape == (2, 0)
     odd = np.frombuffer(bytearray(b"\0" + grid().tobytes()), np.float32, offset=1)
-    assert_array_equal(Tensor.from_dlpack(odd).numpy(), grid().ravel())
+    Tensor.from_dlpack(odd, copy=False).assign(Tensor.from_blob(odd.ctypes.data, (24,)) * 2)
+    assert_array_equal(odd, 2 * grid().ravel())
 
 
 def test_an_expression_keeps_the_contents_from_when_it_was_made(device):

@@ -220,7 +220,7 @@ class Creation(Movement):
         nbytes = math.prod(counts) * kind.itemsize
         if not nbytes:
             return cls.empty(sizes, dtype=kind, device=name)
-        if ptr <= 0 or ptr % kind.itemsize:
+        if ptr <= 0:
             raise ValueError(f"{ptr:#x} is not the address of an element of {kind}")
         owner = open_device(name)
         if not isinstance(owner, MapsHostMemory):

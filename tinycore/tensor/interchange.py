@@ -68,10 +68,9 @@ class Interchange(Sharded):
         name = canonical_name(device)
         array, dtype, is_writable = from_producer(source)
         owner = _sharer(name)
-        if copy or owner is None or not array.size or not array.flags.aligned:
+        if copy or owner is None or not array.size:
             if copy is False and array.size:
-                why = f"{name} cannot use host memory" if owner is None else "it is not aligned"
-                raise BufferError(f"cannot take this array without a copy: {why}")
+                raise BufferError(f"{name} cannot use host memory without a copy")
             buffer = Buffer.holding(name, array.ravel().view(np.uint8).data)
             return cls._holding(value_from_buffer(buffer, array.shape, dtype))
         strides = Strides(array)

@@ -44,6 +44,12 @@ def test_inputs_of_any_strides_give_results_with_eager_strides():
     assert_close(compiled(function)(*inputs), function(*inputs), check_stride=True)
 
 
+def test_weights_may_be_unaligned_as_in_a_mapped_checkpoint():
+    weight = torch.frombuffer(bytearray(3 + 4 * 64 * 64), dtype=torch.float32, offset=3)
+    weight = weight.view(64, 64).copy_(torch.randn(64, 64))
+    assert_as_eager(lambda x, weight: x @ weight, torch.randn(8, 64), weight, rtol=1e-4, atol=1e-4)
+
+
 def test_results_stay_as_they_are_and_inputs_are_let_go():
     function = compiled(lambda x: (x + 1, x + 1))
     results = [function(torch.full((3,), float(i))) for i in range(5)]

@@ -16,44 +16,10 @@ def leaf(*shape):
 
 
 def test_functions_agree_in_the_corners():
-    names = [
-        "abs",
-        "neg",
-        "sign",
-        "floor",
-        "ceil",
-        "trunc",
-        "round",
-        "reciprocal",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "exp2",
-        "log",
-        "log2",
-        "log10",
-        "erf",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "relu",
-        "sigmoid",
-        "log1p",
-        "expm1",
-        "isnan",
-        "isinf",
-        "logical_not",
-    ]
-    functions = {name: getattr(torch, name) for name in names}
+    names = """abs neg sign floor ceil trunc round reciprocal sqrt rsqrt exp exp2 log log2 log10 erf
+        sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh relu sigmoid log1p expm1 isnan
+        isinf logical_not"""
+    functions = {name: getattr(torch, name) for name in names.split()}
     assert_as_eager(
         lambda x: {name: function(x) for name, function in functions.items()},
         torch.tensor(CORNERS),

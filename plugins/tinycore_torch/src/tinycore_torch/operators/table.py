@@ -74,9 +74,10 @@ def lower(node: Node, values: Mapping[Node, Any]) -> Any:
     if operands is Operands.PROMOTED:
         dtype = widened(DTYPES[example.dtype])
     elif operands is Operands.COMMON:
-        dtype = DTYPES[torch.result_type(*map_arg(node.args[:2], lambda x: x.meta["val"]))]
+        pair: Any = map_arg(node.args[:2], lambda x: x.meta["val"])
+        dtype = DTYPES[torch.result_type(*pair)]
 
-    def operand(source: Node) -> Tensor:
+    def operand(source: Node) -> Any:
         x = values[source]
         return x.cast(dtype or (widened(x.dtype) if operands is Operands.WIDENED else x.dtype))
 
