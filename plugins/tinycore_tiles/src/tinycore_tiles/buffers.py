@@ -35,7 +35,7 @@ from tinycore_tiles.engine import (
 
 _MOST_BYTES = 1 << 24
 _LINE = 16  # elements
-_BLOCK = Block(288, 256, 256)  # three such tiles of floats fit in a second-level cache together
+_BLOCK = Block(288, 256, 128)  # three such tiles of floats fit in a second-level cache together
 
 
 def _kept_as(dtype: DType) -> DType:
@@ -60,7 +60,7 @@ class BufferEngine(Engine):
     def block(self, rows: int, columns: int, depth: int) -> Block:
         """Equal blocks, each of whole register tiles."""
         tile = next(iter(self.target.tiles), None)
-        units = (tile.rows, tile.columns, 1) if tile else (1, 1, 1)
+        units = (tile.rows, tile.columns, _LINE) if tile else (1, 1, 1)
         sizes = zip((rows, columns, depth), _BLOCK, units)
         return Block(*(round_up(-(-size // -(-size // most)), unit) for size, most, unit in sizes))
 

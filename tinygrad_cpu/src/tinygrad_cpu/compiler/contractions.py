@@ -32,6 +32,7 @@ from tinygrad_cpu.compiler.threads import share_out, work_items
 from tinygrad_cpu.tensor_cores import word_dots
 
 _FEW_ROWS = 32
+_LARGEST_PANEL = 5 << 16  # bytes; more was slower, even in an L2 cache of four times that
 _SHORT_EPILOGUE = 10  # ops and accesses
 _TYPICAL_BLOCK = 256
 _LONG_RUN = 16
@@ -207,6 +208,7 @@ def _limits(
         terms,
     )
     share = 2 if stream else 4  # the next panel arrives meanwhile
+    second = min(second, _LARGEST_PANEL // tile.dtype.itemsize)
     strips = second // depth * nest.choose("panel share", share, 4, 2, 3) // 4 // tile.columns
     rows = nest.choose("rows", 4 * tile.rows if depth == terms else 512, 16 * tile.rows, 2048)
     return rows, min(max(strips, 1) * tile.columns, 1024 if shallow else 512), depth

@@ -34,6 +34,12 @@ def _lanes(loop: UOp, profile: Profile, registers: int) -> int:
     return min(lanes, 1 << (size - 1).bit_length())
 
 
+def _streams(profile: Profile) -> int:
+    """The rows to read at once. Cores with AVX-512 follow more, and have the registers for them."""
+    far = profile.traffic > profile.target.cache_bytes[1]
+    return _ROWS_AT_ONCE * (2 if far and profile.target.vector_bytes >= 64 else 1)
+
+
 def _block_long_sum(nest: LoopNest, total: UOp, loop: UOp) -> UOp:
     """Nested folds have accumulators of their own, so rounding errors stay small.
 
@@ -116,7 +122,7 @@ def _along_fold(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> None
     if at is not None:
         outputs[at], _ = nest.upcast(
             outputs[at],
-            min(nest.choose("rows", _ROWS_AT_ONCE, 2, 8), extent([outputs[at]])),
+            min(nest.choose("rows", _streams(profile), 2, 4, 8), extent([outputs[at]])),
             spread=True,
         )
     outputs = share_out(nest, outputs, items)
@@ -153,7 +159,9 @@ def _stream_rows(nest: LoopNest, profile: Profile, axis: UOp, items: int) -> Non
     nest.reorder([*others, axis])
     block, run = nest.split(axis, -(-size // blocks // lanes) * lanes)
     share_out(nest, [*others, block], items)
-    outer, rows = nest.unroll(total.src[-1], nest.choose("rows", _ROWS_AT_ONCE, 2, 8), spread=True)
+    outer, rows = nest.unroll(
+        total.src[-1], nest.choose("rows", _streams(profile), 2, 4, 8), spread=True
+    )
     total = nest.closer(rows)
     for (loop,) in accumulate_in_memory(nest, total, total.src[1:-1], [nest.current(run)]):
         nest.peel(nest.vectorize(loop, lanes)[0])

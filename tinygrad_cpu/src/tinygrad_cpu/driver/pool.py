@@ -18,7 +18,8 @@ from tinygrad_cpu.compiler.machines import host_machine
 from tinygrad_cpu.driver import pool_code
 from tinygrad_cpu.driver.system import Executable, Memory, yield_address
 
-_PATIENCE = 8000  # idle turns of about 25 ns: long enough to bridge the Python between two replays
+# Idle turns of about 25 ns. A worker that sleeps between two replays can delay the next by 1 ms.
+_PATIENCE = 40_000
 _WORD = ctypes.c_int64
 
 

@@ -86,11 +86,13 @@ turn:
   %worked = call i1 @drain(ptr %state, i64 %thread)
   call void @pause(ptr %state, i64 %idle)
   %longer = add i64 %idle, 1
-  %next = select i1 %worked, i64 0, i64 %longer
-  %patient = icmp slt i64 %next, %patience
   %active = load atomic i64, ptr %active.at monotonic, align 8
   %running = icmp ne i64 %active, 0
-  %stay = or i1 %patient, %running
+  ; Waiting for the others in a list is not idling, or it would sleep just before the next list.
+  %phase = and i64 %longer, 255
+  %waited = select i1 %running, i64 %phase, i64 %longer
+  %next = select i1 %worked, i64 0, i64 %waited
+  %stay = icmp slt i64 %next, %patience
   br i1 %stay, label %turn, label %done
 done:
   ret void
