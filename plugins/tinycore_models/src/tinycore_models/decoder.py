@@ -76,6 +76,12 @@ class Decoder(ABC):
     def logits(self, x: Tensor) -> Tensor:
         """The logits of each row of `hidden`."""
 
+    def _counting(self, stop: int) -> Tensor:
+        """A benchmark runs this class on tinygrad, whose `arange` takes no device."""
+        if self.device == Device.DEFAULT:
+            return Tensor.arange(stop)
+        return Tensor.arange(stop, device=self.device)
+
     def shard_(self, devices: Sequence[str]) -> None:
         """Divide the weights and the cache among `devices`. The sequence starts anew."""
         raise ValueError("only the Llama family runs on several devices")
@@ -98,7 +104,7 @@ class Decoder(ABC):
     def _forward(self, tokens: Tensor, start: Any, length: Any) -> Tensor:
         span = Span(start, length, None)
         if tokens.shape != (1,):
-            positions = Tensor.arange(self.capacity, device=self.device)
+            positions = self._counting(self.capacity)
             visible = positions.shrink(((0, start + length),)) <= span.of(positions).unsqueeze(1)
             span = span._replace(visible=visible)
         return self.hidden(tokens.shrink(((0, length),)), span)
@@ -109,7 +115,7 @@ class Decoder(ABC):
 
     def _loss(self, tokens: Tensor, start: Any, length: Any, targets: Tensor) -> Tensor:
         logits = self.logits(self._forward(tokens, start, length))
-        every = Tensor.arange(self.vocabulary, device=self.device)
+        every = self._counting(self.vocabulary)
         is_target = targets.shrink(((0, length),)).unsqueeze(1) == every
         return (logits.logsumexp(1) - is_target.where(logits, 0).sum(1)).sum().realize()
 

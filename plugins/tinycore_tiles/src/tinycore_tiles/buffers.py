@@ -35,7 +35,7 @@ from tinycore_tiles.engine import (
 
 _MOST_BYTES = 1 << 24
 _LINE = 16  # elements
-_BLOCK = Block(288, 256, 128)  # three such tiles of floats fit in a second-level cache together
+_BLOCK = Block(288, 512, 128)  # a larger one is copied less often, but leaves the L2 cache
 
 
 def _kept_as(dtype: DType) -> DType:

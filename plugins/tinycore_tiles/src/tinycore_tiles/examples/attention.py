@@ -12,7 +12,7 @@ def attention_kernel(
     t: Program, out: Global, q: Global, k: Global, v: Global, causal: bool
 ) -> None:
     (heads, queries, width), length = q.shape, k.shape[1]
-    rows, chunk, _ = t.block(queries, length, width)
+    rows, chunk, _ = t.block(queries, min(length, 128), width)
     step = math.lcm(t.unit.columns, t.unit.depth)
     padded = -(-width // step) * step  # a tensor reads as zeros past its end
     head, block = t.grid(heads, -(-queries // rows))
