@@ -70,7 +70,8 @@ class Profile:
             for step, command in zip(self.steps, self._commands):
                 seconds = timed(step, command)
                 end = time.perf_counter() - start
-                spans.append((max(end - seconds, spans[-1][1] if spans else 0.0), end))
+                begin = max(end - seconds, spans[-1][1] if spans else 0.0)
+                spans.append((begin, begin + seconds))
         else:
             spans = self._timer.timed_replay(self._commands, self._fixed, regions, scalars)
             if self._has_copies:
