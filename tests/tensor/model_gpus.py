@@ -78,7 +78,7 @@ class ModelDevice(PythonDevice):
 
 def open_model(name):
     """Returns its device's name."""
-    device = f"PYTHON:{80 + list(TARGETS).index(name)}"
+    device = f"PYTHON:{900 + list(TARGETS).index(name)}"
     if device not in selection._opened:
         selection._opened[device] = ModelDevice(TARGETS[name])
     return device

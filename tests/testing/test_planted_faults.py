@@ -232,11 +232,12 @@ MISCOMPILED = {
 }
 
 
-def test_the_back_end_that_the_faults_are_planted_in_passes_with_nothing_left_out():
+def test_the_back_end_that_the_faults_are_planted_in_passes_all_that_it_claims():
     results = check_device(lend_name(Queued()), quick=True)
     assert {x.name: x.detail for x in results if x.status != "passed" or x.detail} == {
         "vectors/common": "vector arithmetic",
         "queue/timed-launch": "TimesLaunches",
+        **{f"images/{name}": "images" for name in ("reads", "writes", "padded-convolution")},
     }
 
 

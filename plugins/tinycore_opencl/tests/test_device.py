@@ -33,6 +33,10 @@ def fake_device(name, kind, **changes):
         "max_work_item_sizes": [1024, 1024, 64],
         "max_parameter_size": 1024,
         "local_mem_size": 48 << 10,
+        "image_support": True,
+        "image2d_max_width": 16384,
+        "image2d_max_height": 16384,
+        "max_read_image_args": 128,
     }
     return SimpleNamespace(name=name, type=kind, **facts | changes)
 
