@@ -26,8 +26,8 @@ def test_maps_row_reductions_and_vectors(device):
 def test_nested_loops_carry_tiles_and_registers_can_be_either_factor(device):
     @kernel
     def repeated(t, out, x):
-        square = t.shared(16, 16, x.dtype)
-        tile, total = t.registers(64, 16, dtype=x.dtype).load(x), t.registers(64, 16)
+        square = t.shared(16, 32, x.dtype)  # past its 16 columns, x reads as zeros
+        tile, total = t.registers(64, 32, dtype=x.dtype).load(x), t.registers(64, 16)
         for outer in t.loop(3):
             square.load(x, outer * 16)
             for _ in t.loop(outer):
