@@ -34,7 +34,6 @@ def _split_of(device: str, kernel: Kernel, constants: frozenset[int]) -> Split |
     if kernel.buffer_count == compiler.target.max_buffers:  # no room for a workspace
         return None
     if (known := _splits.get(key)) is None:
-        compiler = open_device(device).compiler
         is_settled = is_scheduled(kernel.graph) or images_of(kernel.graph)
         passes = Passes("kernel", kernel.graph)
         split = None if is_settled else compiler.split(kernel, constants)
